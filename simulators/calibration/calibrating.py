@@ -132,13 +132,18 @@ def _placed(
     if gpus_per_node is not None:
         gpus = check_gpus_per_node(gpus_per_node)
     if joined := [log for log in logs if nvlink_domains.is_too_fast_for_nics(log)]:
-        if gpus <= seen:
-            gpus = nvlink_domains.likely_size(joined)
+        size = gpus if gpus > seen else nvlink_domains.likely_size(joined)
+        if not (obstacle := _against_domains(logs, given, size)):
+            notes.append(
+                "The logs are faster between hosts than NICs can be, so NVLink is taken to join "
+                f"{size} GPUs, which count as one node. Set another number with gpus_per_node=."
+            )
+            return [placed(nvlink_domains.regrouped(log, size), size) for log in logs]
         notes.append(
-            "The logs are faster between hosts than NICs can be, so NVLink is taken to join "
-            f"{gpus} GPUs, which count as one node. Set another number with gpus_per_node=."
+            "The logs are faster between hosts than NICs can be, but each host still counts as a "
+            f"node, so the fit may be poor. That is because {obstacle}."
         )
-        return [placed(nvlink_domains.regrouped(log, gpus), gpus) for log in logs]
+        return [placed(log, gpus) for log in logs]
     are_all_listed = all(log.nodes is not None for log in logs)
     if gpus_per_node is None and not are_all_listed:
         notes.append(
@@ -151,6 +156,17 @@ def _placed(
             f"{seen} GPUs on a node, and not {gpus}."
         )
     return [placed(log, gpus) for log in logs]
+
+
+def _against_domains(logs: Sequence[Measurement], given: Topology | None, size: int) -> str | None:
+    """Return why the logs' nodes cannot be NVLink domains of `size` GPUs, if they cannot."""
+    for log in logs:
+        if not nvlink_domains.fills(log, size):
+            cure = "Say how many are used in each with gpus_per_node="
+            return f"{nvlink_domains.unfilled(log, size)}. {cure}"
+        if given and min(log.world_size, size) > given.gpus_per_node:
+            return f"a node of {given.name} has fewer than {size} GPUs. Leave topology= out"
+    return None
 
 
 def _card(logs: Sequence[Measurement]) -> str | None:

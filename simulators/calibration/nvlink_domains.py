@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from simulators.calibration.measurement import Measurement
 from simulators.collectives.kinds import KINDS
-from simulators.errors import TopologyError
 from simulators.network.presets import GPUS_PER_RACK
 
 LARGEST_HOST = 16  # a node with more GPUs is a domain
@@ -33,13 +32,21 @@ def likely_size(logs: Sequence[Measurement]) -> int:
     return max(size for size in range(1, GPUS_PER_RACK + 1) if ranks % size == 0)
 
 
+def fills(log: Measurement, size: int) -> bool:
+    """Return whether a log's ranks fit in one domain of `size` GPUs, or fill several."""
+    return log.world_size <= size or log.world_size % size == 0
+
+
 def regrouped(log: Measurement, size: int) -> Measurement:
-    """Return a log whose nodes are domains of `size` GPUs."""
-    if log.nodes is None or log.world_size >= size * log.nodes:
+    """Return a log whose nodes are domains of `size` GPUs, or as it is if it does not fill them."""
+    if log.nodes is None or log.world_size >= size * log.nodes or not fills(log, size):
         return log
-    if log.world_size > size and log.world_size % size:
-        raise TopologyError(
-            f"{log.source or 'A measurement'} has {log.world_size} ranks, which do not fill NVLink "
-            f"domains of {size} GPUs. Say how many are used in each with gpus_per_node=."
-        )
     return replace(log, nodes=max(log.world_size // size, 1))
+
+
+def unfilled(log: Measurement, size: int) -> str:
+    """Return the words for a log that does not fill domains of `size` GPUs."""
+    return (
+        f"the {log.world_size} ranks of {log.source or 'a measurement'} do not fill NVLink domains "
+        f"of {size} GPUs"
+    )

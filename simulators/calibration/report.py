@@ -30,6 +30,8 @@ class PredictionRow(TypedDict):
 class Report(list[PredictionRow]):
     """A row for each measured size. It prints as a table with a line for each measurement."""
 
+    notes: tuple[str, ...] = ()
+
     @property
     def error(self) -> float:
         """The mean absolute error at 1 MiB and more or, if no row is as large, at all sizes."""
@@ -43,7 +45,7 @@ class Report(list[PredictionRow]):
             lines.append((*map(str, shape), *_errors(list(some)), str(source)))
         if len(lines) > 2:
             lines.append(("all", "", "", *_errors(_large(self)), ""))
-        return phrases.table(lines)
+        return "\n".join([phrases.table(lines), *self.notes])
 
 
 def evaluate(topology: Topology, measurements: Iterable[Measurement]) -> Report:
@@ -57,7 +59,7 @@ def evaluate(topology: Topology, measurements: Iterable[Measurement]) -> Report:
             plots. The keys are `source`, `collective`, `nodes`, `gpus_per_node`, `size`,
             `algorithm`, `measured` and `predicted` in seconds, and `error`, which is predicted /
             measured - 1. The list's own attribute `error` is the mean absolute error at 1 MiB and
-            more.
+            more, and its `notes` name each log whose hosts could not be joined by NVLink.
 
     Example:
         >>> log = calibration.Measurement("all_reduce", 2, ["1 GB"], ["12.5 ms"], nodes=1)
@@ -72,6 +74,9 @@ def evaluate(topology: Topology, measurements: Iterable[Measurement]) -> Report:
         domain = topology.gpus_per_node
         if domain > nvlink_domains.LARGEST_HOST or nvlink_domains.is_too_fast_for_nics(measurement):
             measurement = nvlink_domains.regrouped(measurement, domain)
+            if not nvlink_domains.fills(measurement, domain):
+                cause = nvlink_domains.unfilled(measurement, domain)
+                report.notes += (f"Each host counts as a node, since {cause}.",)
         nodes, gpus = shape_of(placed(measurement, domain))
         machine = topology.resized(nodes, gpus)
         for size, measured in zip(measurement.sizes, measurement.times, strict=True):

@@ -8,7 +8,6 @@ import pytest
 
 import simulators as sim
 from simulators.calibration import Measurement, calibrate, evaluate
-from simulators.errors import TopologyError
 
 # Microseconds on 2 nodes of 8 A100s, for each doubling of size up to 1 GiB. The figures are from
 # argonne-lcf/alcf-nccl-tests (385be33604cc), results_sophia/n2.g8.
@@ -66,8 +65,32 @@ def test_hosts_that_nvlink_joins_become_one_node():
 
 def test_the_size_of_the_domain_can_be_given():
     assert calibrate(rack(), gpus_per_node=36).nodes == 2
-    with pytest.raises(TopologyError, match="do not fill NVLink domains of 32"):
-        calibrate(rack(), gpus_per_node=32)
+
+
+@pytest.mark.parametrize(
+    ("logs", "options", "cause"),
+    [
+        ([rack(24)], {"gpus_per_node": 16}, "24 ranks of a measurement do not fill NVLink domains"),
+        ([rack(80), rack(44)], {}, "44 ranks of a measurement do not fill NVLink domains of 40"),
+        ([rack(24), replace(rack(28), nodes=None)], {}, "do not fill NVLink domains of 24"),
+        ([rack(24)], {"topology": sim.Topology.switch(4, "900 GB/s")}, "fewer than 24 GPUs"),
+    ],
+)
+def test_hosts_stay_nodes_with_a_note_if_they_cannot_be_joined(logs, options, cause):
+    machine = calibrate(logs, **options)
+    assert (machine.world_size, machine.gpus_per_node) == (max(m.world_size for m in logs), 4)
+    assert any(cause in note for note in machine.notes)
+
+
+@pytest.mark.parametrize("slowdown", [1, 10])
+def test_a_log_that_does_not_fill_the_domains_is_evaluated_on_its_own_hosts(slowdown):
+    racks = sim.Topology.preset("gb200-nvl72", nodes=2)
+    log = replace(rack(80), times=[slowdown * time for time in rack(80).times])
+    report = evaluate(racks, log)
+    hosts = racks.resized(20, 4)
+    assert report[0]["predicted"] == sim.estimate("all_reduce", log.sizes[0], hosts)
+    assert "80 ranks of a measurement do not fill NVLink domains of 72" in str(report)
+    assert not evaluate(racks, rack()).notes
 
 
 def test_hosts_that_nics_could_join_stay_apart_and_gpus_per_node_is_not_ignored_in_silence():
