@@ -9,6 +9,7 @@ from typing import Any
 from simulators import context, phrases, units
 from simulators.backends import simulated, transports
 from simulators.backends.launch_request import Launch
+from simulators.engine.fold import fold_for
 from simulators.errors import InProcessError, InvalidWorldSize
 from simulators.faults.base import Fault, RunInfo
 from simulators.faults.injection import inject
@@ -34,6 +35,7 @@ def run(
     hosts: int | None = None,
     device: str = "cpu",
     op_costs: str = "roofline",
+    fold: Sequence[int] | None = None,
     faults: Sequence[Fault] = (),
     checksums: bool = False,
     seed: int = 0,
@@ -61,6 +63,9 @@ def run(
         op_costs: How tensor ops are timed. "roofline" gives them the data sheet's peak speed,
             which is easy to work out by hand. "measured" follows real kernels and their launches,
             and is the one to plan with.
+        fold: On "meta", the shape of the program's mesh, such as `(stages, dp, tp)` or `(1, dp)`.
+            Ranks that differ only in the later axes must do the same work, and only one of them is
+            simulated. The others still load the links.
         faults: What goes wrong, from `simulators.faults`.
         checksums: Catch payloads that change on their way, with `ChecksumMismatch`.
         seed: Gives each rank its own stream from `sim.randn`, `numpy.random` and `random`.
@@ -89,6 +94,8 @@ def run(
         op_costs=op_costs, faults=faults, checksums=checksums, seed=seed, timeout=timeout,
         wall_timeout=wall_timeout, echo=echo,
     )  # fmt: skip
+    if fold is not None:
+        launch = _folded(launch, fold)
     execute = simulated.run if backend == "simulated" else transports.transport(backend)
     result = execute(replace(launch, hosts=hosts, client=client))
     try:
@@ -148,6 +155,16 @@ def error_to_raise(result: Run, check: bool) -> BaseException | None:
         vars(result.error)["run"] = result
         return result.error
     return result.error if check else None
+
+
+def _folded(launch: Launch, shape: Sequence[int]) -> Launch:
+    settings = launch.settings
+    if settings.device.kind != "meta" or settings.backend != "simulated":
+        raise ValueError(
+            "fold= simulates one rank in place of many, so it needs device='meta' and the "
+            f"'simulated' backend, not {settings.device.kind!r} and {settings.backend!r}."
+        )
+    return replace(launch, fold=fold_for(shape, settings.world_size, settings.injections))
 
 
 def _check_program(program: Any, args: Any) -> None:

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from simulators.asynchrony import DistributedOptimizer
-from simulators.trace.record import FaultRow, Record
+from simulators.trace.record import FaultRow, Record, TransferSpec
 
 _RENAMED = {
     "simulators.asynchrony.membership:Membership": "simulators.asynchrony.roster:Roster",
@@ -22,7 +22,8 @@ _RENAMED = {
 RENAMED_ATTRIBUTES: dict[type, dict[str, str]] = {DistributedOptimizer: {"_membership": "_roster"}}
 
 ADDED_FIELDS: dict[type, tuple[str, ...]] = {
-    Record: ("refusals", "notes", "op_costs"),
+    Record: ("refusals", "notes", "op_costs", "representatives"),
+    TransferSpec: ("siblings",),
     FaultRow: ("action", "label"),
 }
 """Later fields that follow from the others, and are left out. In a tuple they must be the last."""

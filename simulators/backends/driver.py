@@ -7,7 +7,7 @@ from simulators.backends.launch_request import Launch
 from simulators.backends.progress import Progress
 from simulators.engine.core import Engine
 from simulators.engine.protocol import Exit, Host
-from simulators.errors import SimulatorError
+from simulators.errors import Deadlock, SimulatorError
 from simulators.hazards.files import warn_of_races
 from simulators.hazards.nccl import warn_of_messages
 from simulators.runtime.report import HostReport, Overflows
@@ -35,8 +35,11 @@ class Backend(Host, Protocol):
 def drive(backend: Backend, launch: Launch, record: Record) -> Run:
     """Make a run on a backend, and put together the `Run`."""
     settings, topology, ranks = launch.settings, launch.topology, range(launch.world_size)
-    engine = Engine(backend, topology, len(ranks), record, settings.injections)
-    progress = Progress(engine, record, len(ranks))
+    fold = launch.fold
+    if fold:
+        record.representatives, record.notes[str(fold)] = fold.representatives, None
+    engine = Engine(backend, topology, len(ranks), record, settings.injections, fold)
+    progress = Progress(engine, record, len(fold.simulated if fold else ranks))
     try:
         failure, report = backend.execute(engine, progress)
     finally:
@@ -52,16 +55,18 @@ def drive(backend: Backend, launch: Launch, record: Record) -> Run:
     record.refusals, record.op_costs = report.refusals, settings.op_costs
     warn_of_races(report.files, record, engine.crashed, report.warnings)
     warn_of_messages(report.nccl_messages, record, report.warnings)
+    simulated = record.representatives or ranks
     return Run(
         world_size=len(ranks),
         topology=topology,
         seed=settings.seed,
         time=time,
         results=[
-            report.results.get(rank) if rank in engine.ranks.returned else None for rank in ranks
+            report.results.get(rank) if rank in engine.ranks.returned else None
+            for rank in simulated
         ],
         output=[output.get(rank, "") for rank in ranks],
-        peak_memory=[curves[rank].peak if rank in curves else 0 for rank in ranks],
+        peak_memory=[curves[rank].peak if rank in curves else 0 for rank in simulated],
         crashed=sorted(engine.crashed),
         warnings=[
             *backend.overflows.values(),
@@ -86,6 +91,8 @@ def _root_cause(rank: int, time: float, report: HostReport, record: Record) -> B
             error.add_note(
                 f"That left {phrases.ranks(row.ranks)} waiting in {row.doing} at {row.line}."
             )
+    if record.representatives and isinstance(error, Deadlock):
+        error.add_note("The run is folded, so check that the ranks of a class make the same calls.")
     if fired := [told(row) for row in record.faults if row.start is not None]:
         error.add_note(f"Injected faults:{phrases.bullets(fired, 4)}")
     if not any(rank in row.ranks for row in record.stuck):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from simulators.engine.fold import Fold
 from simulators.network.topology import Topology
 from simulators.runtime.settings import RunSettings
 
@@ -19,6 +20,7 @@ class Launch:
     topology: Topology
     hosts: int | None = None  # how many processes were asked for
     client: Any = None
+    fold: Fold | None = None
 
     @property
     def world_size(self) -> int:

@@ -31,9 +31,9 @@ class SimulatedHost:
 
     def __init__(self, launch: Launch, record: Record) -> None:
         self._settings = settings = launch.settings
-        self._host = LocalRanks(
-            launch.program, launch.args, settings, range(launch.world_size), record
-        )
+        self._fold = fold = launch.fold
+        ranks = fold.simulated if fold else range(launch.world_size)
+        self._host = LocalRanks(launch.program, launch.args, settings, ranks, record)
         self.overflows = Overflows()
         self.output: dict[int, str] = {}
 
@@ -49,7 +49,12 @@ class SimulatedHost:
         if keep:
             inputs = delivery.sampled([member.source for member in members])
             sample = Sample(inputs, calls[0].reduction or "SUM")
-        delivery.deliver(members, schedule, partial(self.overflows.add, calls))
+        on_overflow = partial(self.overflows.add, calls)
+        if self._fold and not calls[0].is_message:
+            stand_ins = [self._fold.representatives[rank] for rank in schedule.members]
+            delivery.deliver_folded(members, schedule, stand_ins, on_overflow)
+        else:
+            delivery.deliver(members, schedule, on_overflow)
         return sample
 
     def deliver_corrupted(

@@ -1,6 +1,6 @@
 """How long a plan takes on an idle network, and what each of its rounds asks of the links."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -47,7 +47,7 @@ class RoutedPlan:
         total, sent = LoadSum(topology.fabric), np.zeros(len(self._vertex))
         node, rows, room = self._vertex // topology.gpus_per_node, [], KEPT_LINKS
         for index, step in enumerate(plan.rounds):
-            load, size = self._route(step)
+            load, size = self.route(step, self._vertex)
             largest = size.max(initial=0)
             peers = _most_peers(step) if library and not self.kernel and len(step) > 1 else 1
             leaving = np.mean(node[step.src] != node[step.dst]) if step.repeat > 1 else 0
@@ -81,16 +81,19 @@ class RoutedPlan:
         so each of them loads the links as the whole plan does.
         """
         known = self._overlapped or self._loads.get(index)
-        return known or self._route(self.plan.rounds[index])[0]
+        return known or self.route(self.plan.rounds[index], self._vertex)[0]
 
-    def _route(self, step: Round) -> tuple[Load, Array]:
+    def route(self, step: Round, vertices: Array) -> tuple[Load, Array]:
+        """Return a round's load and sizes. `vertices` may have a row for each of several groups."""
         size = step.count
         if self.edges is not None:
             elements = Payload(self.edges[-1], 1, self.plan.chunks, self.edges)
             size = elements.bytes_sent(step) // step.repeat
-        src, dst = self._vertex[step.src], self._vertex[step.dst]
-        weight = size / max(size.max(initial=0), 1)
-        return load_of(self.topology.fabric, src, dst, step.channel, weight), size
+        src, dst = vertices[..., step.src].ravel(), vertices[..., step.dst].ravel()
+        channel, weight = step.channel, size / max(size.max(initial=0), 1)
+        if vertices.ndim > 1:
+            channel, weight = np.tile(channel, len(vertices)), np.tile(weight, len(vertices))
+        return load_of(self.topology.fabric, src, dst, channel, weight), size
 
 
 def _most_peers(step: Round) -> int:
@@ -134,14 +137,17 @@ class CollectiveSchedule:
         drains: For each round, the seconds for which they flow if no other traffic is in the way.
         starts: When each round begins, counted from the first, and lastly when the plan ends.
         footprint: All the links that the plan uses.
+        siblings: In a folded run, a row of endpoints for each group that this one stands for.
     """
 
     def __init__(self, routed: RoutedPlan, numel: int, itemsize: int) -> None:
         plan, topology, demand = routed.plan, routed.topology, routed.demand
         self.plan, self.members, self.built_in = plan, routed.members, routed.built_in
-        self.cut = topology.fabric.cut
+        self.routed, self.cut = routed, topology.fabric.cut
+        self.siblings: Array | None = None
         self.payload = Payload(numel, itemsize, plan.chunks, routed.edges)
-        self.load, self.footprint = routed.load, routed.footprint
+        self.load: Callable[[int], Load] = routed.load
+        self.footprint = routed.footprint
         self.repeats: list[int] = demand.repeats.astype(int).tolist()
         elements = demand.largest.astype(int).tolist()
         if routed.edges is None:
@@ -151,11 +157,15 @@ class CollectiveSchedule:
         if library := topology.library:
             nbytes = numel * itemsize / plan.kind.buffers(plan.world_size)
             waits, drains = round_costs(demand, sizes, nbytes, library, routed.kernel, topology.gpu)
+        self.end = RoundIndex(len(self.repeats), 0)  # just past the last round
+        self.set_times(waits, drains)
+
+    def set_times(self, waits: Array, drains: Array) -> None:
+        """Take the seconds of each round."""
         self.waits: list[float] = waits.tolist()
         self.drains: list[float] = drains.tolist()
         self.durations: list[float] = (waits + drains).tolist()
-        self.end = RoundIndex(len(self.repeats), 0)  # just past the last round
-        self.starts: list[float] = [0.0, *np.cumsum((waits + drains) * demand.repeats).tolist()]
+        self.starts: list[float] = [0.0, *np.cumsum((waits + drains) * self.repeats).tolist()]
 
     @property
     def time(self) -> float:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from simulators.calls import Call
 from simulators.engine.clock import Clock, Priority
 from simulators.engine.fault_scheduler import FaultScheduler
+from simulators.engine.fold import Fold
+from simulators.engine.folded_matching import FoldedMatcher
 from simulators.engine.matching import Matcher
 from simulators.engine.protocol import NOT_YET, Exit, Host, Pause, Poll, TriggerFault, Wait, Wakeup
 from simulators.engine.ranks import RankTable
@@ -38,11 +40,13 @@ class Engine:
         world_size: int,
         record: Record,
         injections: Sequence[Injection[Fault]] = (),
+        fold: Fold | None = None,
     ) -> None:
         self._host = host
         self.clock = clock = Clock()
-        self.ranks = RankTable(world_size, clock, record)
-        self._matcher = Matcher(clock, host, topology, world_size, record, self._on_finish)
+        self.ranks = RankTable(fold.simulated if fold else range(world_size), clock, record)
+        parts = clock, host, topology, world_size, record, self._on_finish
+        self._matcher = FoldedMatcher(fold, *parts) if fold else Matcher(*parts)
         self.crashed = self._matcher.crashed
         self._faults = FaultScheduler(
             injections, clock, self._matcher.network, topology, self._is_alive, self._halt

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from simulators.calls import WORLD
+from simulators.calls import WORLD, Call
 from simulators.collectives.planner import Planner
 from simulators.collectives.timing import CollectiveSchedule
 from simulators.engine import agreement
@@ -84,7 +84,7 @@ class Matcher:
         elif group.aborted_by:
             self.fail([posted], _group_is_aborted(posted, group.aborted_by))
         elif call.is_message:
-            self._post_office.post(posted)
+            self._post_message(posted)
         elif group.collectives.join(posted).complete:
             self._start_next_collective(group)
 
@@ -155,9 +155,7 @@ class Matcher:
                 self._reject(queue.open[0], error)
                 return True
         for queue in (group.collectives for group in self._groups):
-            if queue.open and (
-                error := agreement.check_collective(queue.open[0], queue.last_agreed)
-            ):
+            if queue.open and (error := self._disagreement(queue.open[0], queue.last_agreed)):
                 self._reject(queue.open[0], error)
                 return True
         return False
@@ -183,10 +181,14 @@ class Matcher:
 
     # Calls find their partners.
 
+    def _queue(self, members: Sequence[int]) -> CollectiveQueue:
+        return CollectiveQueue(members)
+
+    def _post_message(self, posted: PostedCall) -> None:
+        self._post_office.post(posted)
+
     def _add_group(self, members: Sequence[int]) -> int:
-        self._groups.append(
-            Communicator(CollectiveQueue(members), Planner(self._topology, members))
-        )
+        self._groups.append(Communicator(self._queue(members), Planner(self._topology, members)))
         self._record.groups.append(members)
         return len(self._groups) - 1
 
@@ -194,7 +196,7 @@ class Matcher:
         """Making a group is a collective too, but one that takes no time."""
         creators = creators_of(posted.call)
         if creators not in self._new_groups:
-            self._new_groups[creators] = CollectiveQueue(creators or self._record.groups[WORLD])
+            self._new_groups[creators] = self._queue(creators or self._record.groups[WORLD])
         queue = self._new_groups[creators]
         if not (rendezvous := queue.join(posted)).complete:
             return
@@ -217,24 +219,40 @@ class Matcher:
             for each in (receive,) if receive.call.kind == "probe" else (send, receive):
                 self._finish(each, succeeded=True)
             return
-        arrivals = (send, receive) if send.call.time <= receive.call.time else (receive, send)
-        rendezvous = Rendezvous(ends, posted={each.call.rank: each for each in arrivals})
-        send.rendezvous = receive.rendezvous = rendezvous
-        if not like_mpi and (error := agreement.check_message(send.call, receive.call)):
+        self._meet(ends, send, receive, partial(self._message_schedules.of, ends, send.call))
+
+    def _meet(
+        self,
+        ends: tuple[int, int],
+        send: PostedCall,
+        receive: PostedCall,
+        plan: Callable[[], CollectiveSchedule],
+    ) -> None:
+        arrivals = [(ends[0], send), (ends[1], receive)]
+        in_order = arrivals if send.call.time <= receive.call.time else arrivals[::-1]
+        send.rendezvous = receive.rendezvous = rendezvous = Rendezvous(ends, posted=dict(in_order))
+        if not send.call.like_mpi and (error := agreement.check_message(send.call, receive.call)):
             self._reject(rendezvous, error)
         else:
-            self._launch(rendezvous, partial(self._message_schedules.of, ends, send.call))
+            self._launch(rendezvous, plan)
 
     def _start_next_collective(self, group: Communicator) -> None:
         """A group runs its collectives one at a time, in order."""
         queue = group.collectives
         if not queue.open or not (rendezvous := queue.open[0]).complete or rendezvous.flow:
             return
-        if error := agreement.check_collective(rendezvous, queue.last_agreed):
+        if error := self._disagreement(rendezvous, queue.last_agreed):
             self._reject(rendezvous, error)
         else:
             queue.last_agreed = rendezvous.posted[rendezvous.members[0]].call
-            self._launch(rendezvous, partial(schedule_of_collective, group.planner, rendezvous))
+            self._launch(rendezvous, partial(self._schedule_of_collective, rendezvous))
+
+    def _disagreement(self, rendezvous: Rendezvous, last: Call | None) -> SimulatorError | None:
+        return agreement.check_collective(rendezvous, last)
+
+    def _schedule_of_collective(self, rendezvous: Rendezvous) -> CollectiveSchedule:
+        group = rendezvous.posted[rendezvous.members[0]].call.group
+        return schedule_of_collective(self._groups[group].planner, rendezvous)
 
     def _launch(self, rendezvous: Rendezvous, plan: Callable[[], CollectiveSchedule]) -> None:
         on_arrival = partial(self._on_arrival, rendezvous)

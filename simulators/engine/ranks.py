@@ -1,6 +1,7 @@
 """The state of every rank as the engine sees it, like the process table of an operating system."""
 
 import math
+from collections.abc import Sequence
 
 from simulators.engine.clock import Clock
 from simulators.engine.protocol import Reply, Wakeup
@@ -15,9 +16,9 @@ class RankTable:
     A rank that is none of these is computing: its next request lies in the clock's queue.
     """
 
-    def __init__(self, world_size: int, clock: Clock, record: Record) -> None:
-        self.world_size, self._clock, self._record = world_size, clock, record
-        self.ready = [Wakeup(rank, 0.0, None) for rank in range(world_size)]
+    def __init__(self, ranks: Sequence[int], clock: Clock, record: Record) -> None:
+        self._count, self._clock, self._record = len(ranks), clock, record
+        self.ready = [Wakeup(rank, 0.0, None) for rank in ranks]
         self.blocked: dict[int, BlockedRank] = {}
         self.returned: set[int] = set()
         self.halted: dict[int, float] = {}  # the ranks that crashed or froze for good, and when
@@ -28,7 +29,7 @@ class RankTable:
     @property
     def all_ended(self) -> bool:
         """Whether every rank has returned or been halted."""
-        return len(self.returned) + len(self.halted) >= self.world_size
+        return len(self.returned) + len(self.halted) >= self._count
 
     def block(self, posted: PostedCall, line: str, can_time_out: bool = True) -> BlockedRank:
         """Park a rank until its call finishes."""
@@ -84,4 +85,4 @@ class RankTable:
         polls = {rank: loop.polls for rank, loop in self.polling.items() if loop.goes_on(now)}
         waiting = {rank for rank, waiter in self.blocked.items() if waiter.timer is None}
         idle = self.returned.union(self.halted, polls, waiting)
-        return sum(polls.values()) >= fewest_polls and len(idle) == self.world_size
+        return sum(polls.values()) >= fewest_polls and len(idle) == self._count

@@ -23,6 +23,7 @@ class Recorder:
         """Return whether the next transfer's numbers are to be kept."""
         return (
             len(self._record.transfers) < SAMPLED_TRANSFERS
+            and schedule.siblings is None
             and len(schedule.members) <= SAMPLED_RANKS
             and 0 < schedule.payload.numel <= SAMPLED_ELEMENTS
         )

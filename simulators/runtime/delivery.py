@@ -8,7 +8,7 @@ import numpy as np
 from simulators import phrases
 from simulators.arrays import Array
 from simulators.collectives import on_gpu, values
-from simulators.collectives.timing import PlanPayload
+from simulators.collectives.timing import CollectiveSchedule, PlanPayload
 from simulators.errors import InProcessError
 from simulators.runtime.call_buffers import CallBuffers
 from simulators.runtime.error_hints import SHARED_ADVICE
@@ -29,6 +29,25 @@ def deliver(
         results = outputs(collective, inputs, call.reduction or "SUM", on_overflow)
         for member, result in zip(members, results, strict=True):
             member.result = result
+
+
+def deliver_folded(
+    present: Sequence[CallBuffers],
+    collective: CollectiveSchedule,
+    representatives: Sequence[int],
+    on_overflow: Callable[[], None],
+) -> None:
+    """Do the same where only some members are present. Each brings its representative's values."""
+    if not collective.payload.numel:
+        return
+    call, sources = present[0].call, {each.call.rank: each.source for each in present}
+    inputs = [sources[rank].copy() for rank in representatives]
+    if call.kind in ("broadcast", "scatter"):  # to which only the root brings anything
+        ranks = collective.members
+        inputs = [x if rank == call.peer else x[:0] for rank, x in zip(ranks, inputs, strict=True)]
+    results = outputs(collective, inputs, call.reduction or "SUM", on_overflow)
+    for member in present:
+        member.result = results[collective.members.index(member.call.rank)]
 
 
 def outputs(

@@ -50,7 +50,7 @@ class LocalRanks:
         program: Callable[..., Any],
         args: Sequence[Any],
         settings: RunSettings,
-        block: range,
+        block: Sequence[int],
         record: Record,
         cells: Cells | None = None,
         echo_to: Sequence[TextIO] | None = None,

@@ -106,6 +106,7 @@ def _encode_record(record: Record, arrays: Arrays) -> dict[str, Any]:
         **({"refusals": record.refusals} if record.refusals else {}),
         **({"notes": list(record.notes)} if record.notes else {}),
         **({"op_costs": record.op_costs} if record.op_costs != Record.op_costs else {}),
+        **({"representatives": record.representatives} if record.representatives else {}),
         "plans": [_encode_plan(plan, arrays) for plan in plans],
         "shipments": [
             {
@@ -116,6 +117,7 @@ def _encode_record(record: Record, arrays: Arrays) -> dict[str, Any]:
                 "edges": encoding.encode(spec.payload.edges, arrays),
                 "durations": spec.durations,
                 "cut": spec.cut,
+                **({} if spec.siblings is None else {"siblings": arrays.put(spec.siblings)}),
             }
             for spec in specs
         ],
@@ -134,7 +136,9 @@ def _decode_record(data: dict[str, Any], arrays: Arrays) -> Record:
         payload = Payload(entry["numel"], entry["itemsize"], plan.chunks, edges)
         repeats = [step.repeat for step in plan.rounds]
         members, cut = entry["members"], tuple(entry.get("cut", ()))
-        specs.append(TransferSpec(plan, members, payload, entry["durations"], repeats, cut))
+        siblings = arrays.take(*entry["siblings"]) if "siblings" in entry else None
+        durations = entry["durations"]
+        specs.append(TransferSpec(plan, members, payload, durations, repeats, cut, siblings))
     tables: dict[str, Any] = {
         name: [row(**dict(zip(data[name]["columns"], r, strict=True))) for r in data[name]["rows"]]
         for name, row in TABLES.items()
@@ -152,6 +156,7 @@ def _decode_record(data: dict[str, Any], arrays: Arrays) -> Record:
         refusals=[Refusal(*row) for row in data.get("refusals", ())],
         notes=dict.fromkeys(data.get("notes", ())),
         op_costs=data.get("op_costs", Record.op_costs),
+        representatives=data.get("representatives", []),
         memory={
             rank: MemoryCurve(arrays.take(*times), arrays.take(*held))
             for rank, times, held in data["memory"]

@@ -1,6 +1,7 @@
 """The facts that a run writes down. The properties of `Run` explain each column."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -135,13 +136,13 @@ class TransferSpec:
     durations: Sequence[float]  # of each of `plan.rounds`, once, on an idle network
     repeats: Sequence[int]
     cut: tuple[int, ...] = ()  # the cables that it had to go round
+    siblings: Array | None = None  # in a folded run, the endpoints of each group that it stands for
 
     @classmethod
     def of(cls, timed: CollectiveSchedule) -> "TransferSpec":
         """Keep those parts of a schedule that a finished run needs."""
-        return cls(
-            timed.plan, timed.members, timed.payload, timed.durations, timed.repeats, timed.cut
-        )
+        times = timed.durations, timed.repeats
+        return cls(timed.plan, timed.members, timed.payload, *times, timed.cut, timed.siblings)
 
 
 class Sample(NamedTuple):
@@ -223,6 +224,12 @@ class Record:
     sources: dict[str, str] = field(default_factory=dict)  # the code on each line that is named
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set: see `Run.notes`
     op_costs: str = "roofline"  # as given to `sim.run`
+    representatives: list[int] = field(default_factory=list)  # of each rank, if the run is folded
+
+    def class_sizes(self) -> Callable[[int], int]:
+        """Return a function that says for how many ranks the rows of a simulated rank stand."""
+        sizes = Counter(self.representatives)
+        return lambda rank: sizes.get(rank, 1)
 
     def close(self, time: float) -> None:
         """Order the rows by simulated time, and forget what ranks that ran ahead did after it."""

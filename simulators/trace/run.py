@@ -29,7 +29,8 @@ class Run:
 
     All times are simulated seconds since the run began. The tables, such as `calls`, are lists of
     dicts, which `pandas.DataFrame` takes as they are. In them, ranks are always global, and what
-    does not apply is None. A `Run` can be pickled if its results can.
+    does not apply is None. A `Run` can be pickled if its results can. In a folded run, only the
+    simulated ranks have rows, while the lists and the traffic are the whole world's.
 
     Attributes:
         results: What each rank returned.

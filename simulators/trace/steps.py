@@ -5,6 +5,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from operator import mul
 from typing import NamedTuple
 
 from simulators.trace.activity import Interval, common, in_flight, joined
@@ -38,8 +39,9 @@ def typical_step(record: Record) -> Step | None:
         steady = {rank: found[1:] for rank, found in steps.items() if found[1:]}
     spans, moving = _spans_by_rank(record), in_flight(record)
     by_rank = [_mean_step(spans[rank], moving[rank], found) for rank, found in steady.items()]
+    weights = list(map(record.class_sizes(), steady))
     time, compute, exposed, hidden, at_peak = (
-        sum(column) / len(by_rank) for column in zip(*by_rank, strict=True)
+        sum(map(mul, column, weights)) / sum(weights) for column in zip(*by_rank, strict=True)
     )
     idle = _less(time, compute + exposed)
     peak = max(curve.peak for curve in record.memory.values())

@@ -40,9 +40,9 @@ def summarise(record: Record, topology: Topology, ranks: int, time: float) -> li
 
 def _time_spent(record: Record, ranks: int) -> list[str]:
     spent: dict[str, float] = dict.fromkeys(ACTIVITIES, 0.0)
-    found = list(stretches(record))
+    found, class_size = list(stretches(record)), record.class_sizes()
     for stretch in found:
-        spent[stretch.activity] += stretch.end - stretch.start
+        spent[stretch.activity] += (stretch.end - stretch.start) * class_size(stretch.rank)
     spent["waiting"] = _notable(spent["waiting"])
     parts = ", ".join(f"{name} {show_seconds(total / ranks)}" for name, total in spent.items())
     lines = [f"The average rank: {parts}"]
@@ -96,11 +96,12 @@ def _calls(record: Record) -> list[str]:
     calls: Counter[tuple[str, str]] = Counter()
     nbytes: Counter[tuple[str, str]] = Counter()
     seconds: dict[tuple[str, str], float] = defaultdict(float)
+    class_size = record.class_sizes()
     for row in record.calls:
-        key = (row.op, row.algorithm or "-")
-        calls[key] += 1
-        nbytes[key] += row.bytes
-        seconds[key] += row.end - row.start
+        key, ranks = (row.op, row.algorithm or "-"), class_size(row.rank)
+        calls[key] += ranks
+        nbytes[key] += row.bytes * ranks
+        seconds[key] += (row.end - row.start) * ranks
     rows = [
         (*key, f"{n:,}", show_size(nbytes[key] / n), show_seconds(seconds[key] / n))
         for key, n in calls.most_common(MOST_ROWS)

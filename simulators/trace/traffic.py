@@ -71,11 +71,14 @@ def _batches(times: Mapping[TransferSpec, int], topology: Topology) -> Iterator[
     """Yield arrays with four rows: source vertex, destination vertex, channel and bytes."""
     batch, length = [], 0
     for spec, count in times.items():
-        vertex = vertices_of(spec.plan, topology, spec.members)
+        groups = spec.siblings
+        if groups is None:
+            groups = vertices_of(spec.plan, topology, spec.members)[None]
         for step in spec.plan.rounds:
             nbytes = count * spec.payload.bytes_sent(step)
-            batch.append(np.stack([vertex[step.src], vertex[step.dst], step.channel, nbytes]))
-            if (length := length + len(step)) >= BATCH:
+            columns = groups[:, step.src], groups[:, step.dst], step.channel, nbytes
+            batch.append(np.stack(np.broadcast_arrays(*columns)).reshape(4, -1))
+            if (length := length + len(groups) * len(step)) >= BATCH:
                 yield np.concatenate(batch, axis=1)
                 batch, length = [], 0
     if batch:

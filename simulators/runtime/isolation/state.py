@@ -72,7 +72,7 @@ class Isolation:
         self,
         program: Callable[..., Any],
         args: Sequence[Any],
-        block: range,
+        block: Sequence[int],
         world_size: int,
         gpus_per_node: int,
         seed: int,
