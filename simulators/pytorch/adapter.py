@@ -16,7 +16,7 @@ from simulators.processes.rank_process import seed_of
 from simulators.pytorch import environment, failures, internals, patching
 from simulators.pytorch.cuda import autocast, generators, properties, streams, tensors  # noqa: F401
 from simulators.pytorch.distributed import background, groups, store, work  # noqa: F401
-from simulators.pytorch.ops import attention, dispatch, gpu_only, spans  # noqa: F401
+from simulators.pytorch.ops import attention, compiling, dispatch, gpu_only, spans  # noqa: F401
 from simulators.pytorch.state import TorchRank, node, running
 from simulators.pytorch.timeline import StreamTimes
 from simulators.runtime.rank import Rank

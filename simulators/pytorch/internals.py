@@ -37,6 +37,9 @@ MEMORY_HISTORY = "torch.cuda.memory:_record_memory_history", "torch.cuda.memory:
 SLEEP_ON_GPU = "torch.cuda:_sleep"
 DTENSOR_HAS_RNG = "torch.distributed.tensor._random:is_rng_supported_mesh"
 
+# The compiler.
+WRAP_FOR_COMPILER = "torch._dynamo.eval_frame:OptimizeContext.__call__"
+
 # Communication.
 NEW_GROUP = f"{_C10D}:_new_process_group_helper"
 SET_TIMEOUT = f"{_C10D}:_set_pg_timeout"
@@ -195,6 +198,12 @@ def softmax_of_masked(scores: torch.Tensor) -> torch.Tensor:
     return torch._safe_softmax(scores, -1)
 
 
+def is_inductor(compiler: Any) -> bool:
+    """Return whether an `OptimizeContext` has the default backend, which is the one that fuses."""
+    backend = torch._dynamo.eval_frame.innermost_backend(compiler.callback)
+    return getattr(backend, "compiler_name", None) == "inductor"
+
+
 def turn_torchscript_off() -> None:
     """Make `torch.jit.script` return its function, as `PYTORCH_JIT=0` does."""
     torch.jit._state.disable()
@@ -227,6 +236,17 @@ def is_in_backward() -> bool:
 def is_in_a_node() -> bool:
     """Return whether a node of the graph is running, as it is not at the end of a pass."""
     return torch._C._current_autograd_node() is not None
+
+
+def next_node_number() -> int:
+    """Return the sequence number that this thread's next node of the graph will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """Return the sequence number of the node that backward is running, if there is one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
 
 
 def at_end_of_backward(callback: Callable[[], object]) -> bool:

@@ -34,6 +34,7 @@ class TorchRank:
     transfers: dict[Any, None] = field(default_factory=dict)  # the unfinished ones, oldest first
     promised: deque[Any] = field(default_factory=deque)  # works whose futures are not yet set
     fusion: Any = None  # the fused kernel that the present ops are parts of
+    compiled: Any = None  # its `CompiledRegions`, once it has called a compiled function
     has_made_world: bool = False  # a second default group is another group to the engine
     has_provisional_world: bool = False
 

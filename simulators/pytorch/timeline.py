@@ -50,6 +50,13 @@ class StreamTimes(HostClock):
         self._others: dict[Queue, None] = {}  # the streams that have been given work
         self._launches = rank.launches
         self._runs_ahead = False  # until then each op blocks Python, as on a CPU
+        self.pending: Callable[[], None] | None = None  # charges a fused kernel that may yet grow
+
+    def flush(self) -> None:
+        """Charge the pending kernel, since something else is about to use the clocks."""
+        if charge := self.pending:
+            self.pending = None
+            charge()
 
     # The Python thread.
 
@@ -64,6 +71,7 @@ class StreamTimes(HostClock):
 
     def block_until(self, time: float) -> None:
         """Move Python's clock on. The GPU is idle if it runs out of work meanwhile."""
+        self.flush()
         self._launches.block_until(time)
         self.rank.move_to(max(self.rank.now, time))
 
@@ -75,6 +83,7 @@ class StreamTimes(HostClock):
     @contextmanager
     def on_host(self) -> Iterator[None]:
         """Make a blocking call from the Python thread, while the GPU goes on."""
+        self.flush()
         rank, before = self.rank, self.rank.now
         rank.move_to(max(self.now, rank.woken_at))
         try:
@@ -98,6 +107,7 @@ class StreamTimes(HostClock):
 
     def time_of(self, stream: Queue) -> float:
         """Return when work that is given to a stream now could begin, but for its backlog."""
+        self.flush()
         return self.rank.now if stream is self.default else max(stream.time, self.now)
 
     def advance(self, stream: Queue, time: float) -> None:
@@ -110,6 +120,7 @@ class StreamTimes(HostClock):
 
     def launch(self, stream: Queue) -> float:
         """Spend Python's time on queueing an op, and return the op's earliest start."""
+        self.flush()
         launched = self._launches.launch()
         if stream is not self.default:  # the default stream's own ops count the wait as theirs
             self.block_until(launched)
@@ -144,6 +155,7 @@ class StreamTimes(HostClock):
 
     def enqueue(self, stream: Queue, step: Step) -> None:
         """Have a stream do something that may have to wait for the engine."""
+        self.flush()
         if stream is self.default:
             step(self.rank.now)
         else:
@@ -177,6 +189,7 @@ class StreamTimes(HostClock):
 
     def wait_for(self, stream: Queue, mark: Mark) -> None:
         """Let a stream's further work begin only after a mark."""
+        self.flush()
         if mark.time is not None and not stream.backlog:
             self.advance(stream, mark.time)
         else:

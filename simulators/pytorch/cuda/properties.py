@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from simulators import units
 from simulators.errors import NotSupported
 from simulators.hardware import GPUS, generation_like
@@ -190,13 +188,3 @@ def _no_cuda_extensions(real: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if has_cuda:
         raise NotSupported(f"The extension {name!r} has CUDA code. {failures.NO_KERNELS}")
     return real(name, *args, **kwargs)
-
-
-@around("torch:compile")
-def _compile(real: Any, *args: Any, **kwargs: Any) -> Any:
-    torch.compiler.set_stance("force_eager")
-    remark(
-        "torch.compile runs eagerly here. A compiled model would fuse ops, and so be faster and "
-        "need less memory than this run shows."
-    )
-    return real(*args, **kwargs)

@@ -46,6 +46,9 @@ class Channel:
         """
         times, buffers = me.times, (*inputs, *outputs)
         stream = times.current
+        if me.compiled:
+            me.compiled.chains.write([each.tensor for each in inputs])
+        times.flush()
         has_gpu_tensors = any(residence.of(each.tensor).index != HOST for each in buffers)
         is_on_gpu = self.backends.get("cuda") == "nccl" and (
             has_gpu_tensors or "cpu" not in self.backends

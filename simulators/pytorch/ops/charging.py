@@ -10,7 +10,7 @@ from simulators.op_costs.work import Product
 from simulators.pytorch.cuda import residence
 from simulators.pytorch.cuda.residence import HOST, Residence
 from simulators.pytorch.ops import costs, fusion, phases, placement
-from simulators.pytorch.ops.costs import FinishedOp
+from simulators.pytorch.ops.costs import FinishedOp, Tensors
 from simulators.pytorch.ops.kinds import OpCall, tensors_in
 from simulators.pytorch.state import TorchRank, node
 from simulators.pytorch.timeline import Queue
@@ -53,6 +53,11 @@ def charge(
     kind, outputs = call.kind, call.outputs(result)
     if kind.only_allocates:
         return
+    region = None
+    if me.compiled and launched is None:
+        region = me.compiled.current() if _can_join_chain(me, call, outputs, where) else None
+        if region is None:
+            me.compiled.chains.write(call.inputs)
     if crosses_pcie(call, where):
         seconds = costs.traffic(outputs) / units.bandwidth(generation_like(node.gpu).pcie)
         me.times.spend(stream, seconds, "transfer")
@@ -72,4 +77,16 @@ def charge(
             me.rank.allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         itemsize = operands[0].element_size() if operands else 4
         with phases.of_op(me):
-            me.times.charge(stream, *cost, itemsize, launched)
+            if region is None:
+                me.times.charge(stream, *cost, itemsize, launched)
+            else:
+                me.compiled.chains.add(region, cost.work, call, outputs)
+
+
+def _can_join_chain(me: TorchRank, call: OpCall, outputs: Tensors, where: Residence) -> bool:
+    """Return whether an op would be fused with its neighbours in a compiled region."""
+    if not (call.kind.can_fuse and outputs) or call.kind.tells_python or fusion.is_active(me):
+        return False
+    is_dense = all(x.layout == torch.strided and not x.is_nested for x in (*call.inputs, *outputs))
+    stays_on_gpu = residence.is_on_gpu(where) and not crosses_pcie(call, where)
+    return is_dense and stays_on_gpu and me.times.current is me.times.default

@@ -177,6 +177,15 @@ _BY_NAME: dict[Rule, str] = {
         _amp_foreach_non_finite_check_and_unscale allclose grid_sampler_2d upsample_bicubic2d""",
 }
 _RULES = {name: rule for rule, names in _BY_NAME.items() for name in names.split()}
+IGNORE_FIRST_INPUT = _filling, _overwriting
+
+# A compiler fuses these too, although PyTorch tags them as neither pointwise nor reductions.
+_ALSO_FUSED = frozenset(
+    """_to_copy clone copy fill zero cat stack slice select constant_pad_nd tril triu zeros ones
+    full arange scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full rand_like
+    randn_like native_dropout gelu glu hardswish log_sigmoid log_sigmoid_forward masked_fill where
+    mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits""".split()  # noqa: SIM905
+)
 
 
 def rule_for(op: Any) -> Rule | None:
@@ -188,11 +197,25 @@ def rule_for(op: Any) -> Rule | None:
         return _counted_by_pytorch
     if op.namespace != "aten":
         return None
-    # An op's in-place form and its backward move memory as the op does.
-    family = name.removesuffix("_").removesuffix("_data").removesuffix("_backward")
-    if _RULES.get(family) in (streaming, _row_wise, _moving):
-        return _RULES[family]
-    kin = getattr(torch.ops.aten, family, op.overloadpacket)
+    if (rule := _RULES.get(_family(op))) in (streaming, _row_wise, _moving):
+        return rule
+    return streaming if name.startswith("_foreach_") or _is_pointwise_or_reduction(op) else None
+
+
+def can_fuse(op: Any) -> bool:
+    """Return whether a compiler would make an op a part of its neighbours' kernel."""
+    if op.namespace != "aten" or (rule := rule_for(op)) is None:
+        return False
+    return rule is _row_wise or _family(op) in _ALSO_FUSED or _is_pointwise_or_reduction(op)
+
+
+def _family(op: Any) -> str:
+    """An op's in-place form and its backward move memory as the op does."""
+    name: str = op.overloadpacket.__name__
+    return name.removesuffix("_").removesuffix("_data").removesuffix("_backward")
+
+
+def _is_pointwise_or_reduction(op: Any) -> bool:
+    kin = getattr(torch.ops.aten, _family(op), op.overloadpacket)
     tags = {tag for overload in kin.overloads() for tag in getattr(kin, overload).tags} | {*op.tags}
-    is_elementwise = name.startswith("_foreach_") or torch.Tag.pointwise in tags
-    return streaming if is_elementwise or torch.Tag.reduction in tags else None
+    return torch.Tag.pointwise in tags or torch.Tag.reduction in tags

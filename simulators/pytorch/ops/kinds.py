@@ -36,6 +36,7 @@ class OpKind(NamedTuple):
     only_allocates: bool
     writes: tuple[tuple[int, str], ...]  # the place and the name of each argument that it changes
     is_elementwise: bool
+    can_fuse: bool
     is_random: bool
     tells_python: bool  # its result, or that result's shape, depends on the values
 
@@ -82,6 +83,7 @@ def kind_of(op: Any) -> OpKind:
         only_allocates,
         tuple((i, each.name) for i, each in arguments if each.is_write),
         Tag.pointwise in tags,
+        rule is not None and costs.can_fuse(op),
         Tag.nondeterministic_seeded in tags,
         Tag.data_dependent_output in tags or (Tag.dynamic_output_shape in tags and name != "index"),
     )

@@ -69,6 +69,7 @@ def _backward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)
     with context.in_phase("backward"):
         result = real(*args, **kwargs)
+        me.times.flush()
     if me.rank.phase not in ("backward", context.RECOMPUTATION):
         label_gradients()
     return result
