@@ -8,6 +8,7 @@ from simulators.autograd.traversal import Pass, accumulate_grad, run_post_accumu
 from simulators.context import in_phase
 from simulators.errors import InvalidOperation, NoGradient, NotSupported
 from simulators.tensors.graph import Edge, edge_to, grad_enabled
+from simulators.tensors.ops.creation import full
 from simulators.tensors.tensor import Tensor, check_alike, check_tensor, method, named
 
 Tensors = Tensor | Sequence[Tensor]
@@ -60,7 +61,7 @@ def _seed(output: Tensor, gradient: Tensor | None) -> Tensor:
                 f"backward() starts from one number, and this has shape {output.shape}. Take its "
                 "sum() or mean(), or pass a gradient of that shape."
             )
-        return output.new_ones(output.shape)
+        return full(output.shape, 1.0, dtype=output.dtype, device=output.device)
     check_tensor(gradient, "backward")
     seed = gradient.detach().to(output.dtype)
     check_alike(output, seed, "A gradient")
@@ -89,7 +90,7 @@ def _differentiate(
     try:
         with in_phase("backward"):
             walk.run(roots, list(map(_seed, ends, given)))
-            found = [walk.found.get((id(edge.target), edge.output)) for edge in wanted or ()]
+            found = [walk.found.get((edge.target, edge.output)) for edge in wanted or ()]
             for x, gradient in zip(inputs or (), found, strict=True):
                 if accumulate and gradient is not None and not x._retains:  # or its hook has
                     accumulate_grad(x, gradient, owned=False)

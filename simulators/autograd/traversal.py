@@ -13,6 +13,8 @@ from simulators.tensors.graph import ACTIVATIONS, Edge, Node
 from simulators.tensors.memory import Role, role_of_new
 from simulators.tensors.tensor import Tensor, check_alike
 
+Target = Node | Tensor  # where a gradient goes: to the op that made a tensor, or to a leaf
+
 
 class GradientBuffer:
     """The gradients that are on their way to a node or a leaf, summed for each of its outputs."""
@@ -45,10 +47,10 @@ class Pass:
 
     def __init__(self, roots: Sequence[Edge], inputs: Sequence[Edge] | None, retain: bool) -> None:
         self._retain = retain
-        self._inputs = None if inputs is None else {(id(e.target), e.output) for e in inputs}
+        self._inputs = None if inputs is None else {(e.target, e.output) for e in inputs}
         self._buffers = _buffers(roots, inputs)
         self._ready: list[tuple[int, Node]] = []
-        self.found: dict[tuple[int, int], Tensor] = {}
+        self.found: dict[tuple[Target, int], Tensor] = {}
 
     def run(self, roots: Sequence[Edge], gradients: list[Any]) -> None:
         self._deliver(roots, gradients, [False] * len(roots))
@@ -58,10 +60,10 @@ class Pass:
 
     def _step(self, node: Node) -> tuple[list[Any], list[bool]]:
         """Run a node. Return its inputs' gradients, and for each whether it may be reused."""
-        buffer = self._buffers.pop(id(node))
+        buffer = self._buffers.pop(node)
         if node.hooks or self._inputs:
             self._run_hooks(node, buffer, node.hooks or {})
-        wanted = [edge is not None and id(edge.target) in self._buffers for edge in node.edges]
+        wanted = [edge is not None and edge.target in self._buffers for edge in node.edges]
         if not buffer.sums or True not in wanted:
             return [None] * len(wanted), []
         token = role_of_new.set(ACTIVATIONS)
@@ -78,7 +80,7 @@ class Pass:
         """Send each gradient along its edge, and go on to the targets that are then complete."""
         leaves = []
         for i, edge in enumerate(edges):
-            if edge is None or (buffer := self._buffers.get(id(edge.target))) is None:
+            if edge is None or (buffer := self._buffers.get(edge.target)) is None:
                 continue
             if gradients[i] is not None:
                 buffer.add(edge.output, gradients[i], owned[i])
@@ -95,16 +97,15 @@ class Pass:
 
     def _finish_leaf(self, leaf: Tensor) -> None:
         """Add a leaf's complete gradient to its `.grad`, and run its hooks."""
-        buffer = self._buffers.pop(id(leaf))
-        self._run_hooks(leaf, buffer, {0: leaf._hooks})
+        buffer = self._buffers.pop(leaf)
+        if leaf._hooks or self._inputs:
+            self._run_hooks(leaf, buffer, {0: leaf._hooks})
         # It may have been frozen since the forward pass.
         if buffer.sums and self._inputs is None and leaf.requires_grad:
             accumulate_grad(leaf, buffer.sums.pop(0), 0 in buffer.owned)
             run_post_accumulate_hooks(leaf)
 
-    def _run_hooks(
-        self, target: Node | Tensor, buffer: GradientBuffer, hooks: dict[int, Any]
-    ) -> None:
+    def _run_hooks(self, target: Target, buffer: GradientBuffer, hooks: dict[int, Any]) -> None:
         """Run the hooks on each complete gradient, and keep those that the caller asked for."""
         for output in sorted(buffer.sums):
             for hook in list((hooks.get(output) or {}).values()):
@@ -114,30 +115,30 @@ class Pass:
                         buffer.sums[output], replacement, "The gradient that a hook returns"
                     )
                     buffer.sums[output] = replacement
-            if self._inputs and (id(target), output) in self._inputs:
+            if self._inputs and (target, output) in self._inputs:
                 buffer.owned.discard(output)
-                self.found[id(target), output] = buffer.sums[output]
+                self.found[target, output] = buffer.sums[output]
 
 
-def _buffers(roots: Sequence[Edge], inputs: Sequence[Edge] | None) -> dict[int, GradientBuffer]:
-    """Make a buffer for each node and leaf that takes part in the pass, keyed by its id."""
-    buffers: dict[int, GradientBuffer] = {}
+def _buffers(roots: Sequence[Edge], inputs: Sequence[Edge] | None) -> dict[Target, GradientBuffer]:
+    """Make a buffer for each node and leaf that takes part in the pass."""
+    buffers: dict[Target, GradientBuffer] = {}
     nodes, stack = [], list(roots)
     while stack:
         target = stack.pop().target
-        if buffer := buffers.get(id(target)):
+        if buffer := buffers.get(target):
             buffer.missing += 1
             continue
-        buffers[id(target)] = GradientBuffer()
+        buffers[target] = GradientBuffer()
         if isinstance(target, Node):
             nodes.append(target)
             stack += filter(None, target.edges)
     if inputs is None:
         return buffers
-    needed = {id(edge.target) for edge in inputs}
+    needed = {edge.target for edge in inputs}
     for node in sorted(nodes, key=lambda node: node.number):
-        if any(edge and id(edge.target) in needed for edge in node.edges):
-            needed.add(id(node))
+        if any(edge and edge.target in needed for edge in node.edges):
+            needed.add(node)
     return {key: buffer for key, buffer in buffers.items() if key in needed}
 
 

@@ -170,8 +170,7 @@ class Tensor(TensorMethods):
             raise TypeError("A tensor with no axes has no length. Its value is x.item().")
         return self.shape[0]
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__  # by identity, although `==` compares the elements
 
     @property
     def requires_grad(self) -> bool:
@@ -344,13 +343,14 @@ def check_tensor(value: object, what: str) -> None:
 def check_alike(tensor: Tensor, other: Tensor, what: str, any_dtype: bool = False) -> None:
     """Raise unless both have the same shape, device and, without `any_dtype`, dtype."""
     check_tensor(other, what)
-    if other.shape != tensor.shape:
+    ours, theirs = tensor._storage, other._storage
+    if other._layout.shape != tensor._layout.shape:
         message = f"{what} must have its tensor's shape {tensor.shape}, not {other.shape}."
         raise ShapeMismatch(tensor.shape, other.shape, message=message)
-    if other.dtype != tensor.dtype and not any_dtype:
+    if theirs.dtype != ours.dtype and not any_dtype:
         message = f"{what} must have its tensor's dtype {tensor.dtype}, not {other.dtype}."
         raise DTypeMismatch(tensor.dtype.name, other.dtype.name, message=message)
-    if other.device != tensor.device:
+    if theirs.device is not ours.device and theirs.device != ours.device:
         raise DeviceMismatch(
             message=f"{what} must be on its tensor's device '{tensor.device}', not on "
             f"'{other.device}'."
