@@ -155,5 +155,7 @@ def _adapt(group: Group, step: int, xp: Any, param: Any, mean: Any, square: Any,
         grad = (-widened(grad)).astype(param.dtype, copy=False)
     if decay and not group["decoupled_weight_decay"]:
         grad, decay = (widened(grad) + decay * widened(param)).astype(param.dtype, copy=False), 0
-    options = {name: group[name] for name in ("lr", "betas", "eps")}
-    adamw_step(xp, param, grad, mean, square, step=step, weight_decay=decay, **options)
+    lr, betas, eps = group["lr"], group["betas"], group["eps"]
+    adamw_step(
+        xp, param, grad, mean, square, step=step, lr=lr, betas=betas, eps=eps, weight_decay=decay
+    )

@@ -15,15 +15,17 @@ class FusedOptimizer(Optimizer, ABC):
     _mixes_dtypes = False  # whether PyTorch's takes a gradient of another dtype than its parameter
 
     def step(self, closure: Closure = None) -> Any:
-        with enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
         with one_launch():
             for group in self.param_groups:
                 for param in group["params"]:
-                    if param.grad is not None:
+                    if (grad := param.grad) is not None:
                         # They can differ if `param.data` has been replaced.
-                        check_alike(param, param.grad, "A gradient", any_dtype=self._mixes_dtypes)
-                        self._update(param, param.grad, group)
+                        check_alike(param, grad, "A gradient", any_dtype=self._mixes_dtypes)
+                        self._update(param, grad, group)
         return loss
 
     @abstractmethod

@@ -224,30 +224,35 @@ def _counting_memory(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(step)
     def counted(self: Optimizer, *arguments: Any, **options: Any) -> Any:
-        # A closure runs forward and backward, whose memory and time are not the optimizer's.
-        as_outside = allocating(role_of_new.get())
         if arguments and callable(arguments[0]):
-            arguments = (as_outside(in_phase(None)(arguments[0])), *arguments[1:])
+            arguments = (_outside_the_step(arguments[0]), *arguments[1:])
         elif callable(options.get("closure")):
-            options["closure"] = as_outside(in_phase(None)(options["closure"]))
+            options["closure"] = _outside_the_step(options["closure"])
         if not any(map(callable, (*arguments, *options.values()))):  # a closure's are yet to come
             self._step_check.before_step(getattr(self, "param_groups", ()))
         try:
             with allocating(Role.OPTIMIZER), in_phase("optimizer"):
                 return step(self, *arguments, **options)
         finally:
-            _label(getattr(self, "state", None))  # for what was made before the first step
+            _label([getattr(self, "state", None)])  # for what was made before the first step
 
     counted.counts_memory = True  # type: ignore[attr-defined]
     return counted
 
 
-def _label(kept: Any) -> None:
+def _outside_the_step(closure: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap a closure, whose forward and backward are not the optimizer's memory and time."""
+    return allocating(role_of_new.get())(in_phase(None)(closure))
+
+
+def _label(kept: Iterable[Any]) -> None:
     """Count every tensor in an optimizer's state as optimizer memory."""
-    if isinstance(kept, Tensor):
-        kept._storage.label(Role.OPTIMIZER)
-    elif isinstance(kept, dict | list | tuple):
-        for item in kept.values() if isinstance(kept, dict) else kept:
+    for item in kept:
+        if isinstance(item, Tensor):
+            item._storage.label(Role.OPTIMIZER)
+        elif isinstance(item, dict):
+            _label(item.values())
+        elif isinstance(item, (list, tuple)):
             _label(item)
 
 

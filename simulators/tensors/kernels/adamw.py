@@ -48,6 +48,9 @@ def adamw_step(
     step_size = lr * root / (1 - beta1**step)
     factors = Factors(1 - lr * weight_decay, 1 - beta1, beta2, 1 - beta2, eps * root, step_size)
 
+    if xp is np and param.size <= CACHED_ELEMENTS:  # it need not be flattened and cut up
+        _one_block(arrays, factors)
+        return
     packed = [array if array.flags.c_contiguous else array.copy() for array in arrays]
     update = _in_blocks if xp is np else _fused
     update([array.reshape(-1) for array in packed], factors)
@@ -77,31 +80,34 @@ def _fused(arrays: Sequence[Any], factors: Factors) -> None:
 
 def _in_blocks(arrays: Sequence[Any], factors: Factors) -> None:
     """Take the step with NumPy, on blocks that are small enough to stay in the cache."""
-    size, wide = arrays[0].size, _wide(arrays[0])
+    for start in range(0, arrays[0].size, CACHED_ELEMENTS):
+        _one_block([array[start : start + CACHED_ELEMENTS] for array in arrays], factors)
+
+
+@np.errstate(all="ignore")
+def _one_block(arrays: Sequence[Any], factors: Factors) -> None:
+    """Take the step with NumPy, on arrays of any shape and strides."""
+    wide = _wide(arrays[0])
+    param, grad, mean, square = [array.astype(wide, copy=False) for array in arrays]
     decay, gain1, beta2, gain2, eps, step_size = map(wide, factors)
-    scratch = np.empty(min(size, CACHED_ELEMENTS), wide)
-    with np.errstate(all="ignore"):
-        for start in range(0, size, CACHED_ELEMENTS):
-            blocks = [array[start : start + CACHED_ELEMENTS] for array in arrays]
-            param, grad, mean, square = (block.astype(wide, copy=False) for block in blocks)
-            change = scratch[: len(param)]
+    change = np.empty(param.shape, wide)
 
-            np.subtract(grad, mean, out=change)
-            change *= gain1
-            mean += change
+    np.subtract(grad, mean, out=change)
+    change *= gain1
+    mean += change
 
-            np.multiply(grad, gain2, out=change)
-            change *= grad
-            square *= beta2
-            square += change
+    np.multiply(grad, gain2, out=change)
+    change *= grad
+    square *= beta2
+    square += change
 
-            np.sqrt(square, out=change)
-            change += eps
-            np.divide(mean, change, out=change)
-            change *= step_size
-            if decay != 1:
-                param *= decay
-            param -= change
+    np.sqrt(square, out=change)
+    change += eps
+    np.divide(mean, change, out=change)
+    change *= step_size
+    if decay != 1:
+        param *= decay
+    param -= change
 
-            if param is not blocks[0]:
-                blocks[0][...], blocks[2][...], blocks[3][...] = param, mean, square
+    if param is not arrays[0]:
+        arrays[0][...], arrays[2][...], arrays[3][...] = param, mean, square
