@@ -1,11 +1,12 @@
 """`Module`: a function with parameters, which can be moved, saved and hooked."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Self
 
 from simulators.autograd.hooks import Handle, Hooks
-from simulators.context import in_phase
+from simulators.context import in_phase, running
 from simulators.errors import NotSupported, UnsupportedDType
 from simulators.nn import loading
 from simulators.nn.backward_hooks import BackwardHooks
@@ -62,7 +63,7 @@ class Module(Tree):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         token = role_of_new.set(Role.ACTIVATIONS)
         try:
-            with in_phase("forward"):
+            with _forward_phase():
                 for hook in list(self._forward_pre_hooks.values()):
                     args, kwargs = hook(self, args, kwargs)
                 backward = None
@@ -260,6 +261,12 @@ def _detached(x: Tensor) -> Tensor:
     twin = x.detach()
     twin._parts = x._parts
     return twin
+
+
+def _forward_phase() -> AbstractContextManager[None]:
+    """Return a block whose time counts as forward. Only the outermost module has to begin that."""
+    rank = running.get()
+    return in_phase("forward") if rank and rank.phase != "forward" else nullcontext()
 
 
 def _before(hook: Hook, with_kwargs: bool, module: Module, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Checks of arguments that the ops of `nn.functional` share."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from simulators import phrases
@@ -45,11 +46,16 @@ def check_shape(what: str, x: Tensor | None, shape: Shape) -> None:
 def check_axes(what: str, x: Tensor, *forms: str) -> None:
     """Raise unless `x` has as many axes as one of the `forms`, such as "batch, channels"."""
     check_tensor(x, what)
-    counts = [form.count(",") + 1 for form in forms]
+    counts = _numbers_of_axes(forms)
     if x.ndim not in counts:
         wanted = " or ".join(f"({form})" for form in forms)
         message = f"{what} must have shape {wanted}, not {x.shape}."
         raise ShapeMismatch((-1,) * counts[0], x.shape, message=message)
+
+
+@cache
+def _numbers_of_axes(forms: tuple[str, ...]) -> list[int]:
+    return [form.count(",") + 1 for form in forms]
 
 
 def check_integers(what: str, x: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The two layers that are a matrix: one multiplies by it, and the other looks up its rows."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from simulators.errors import IndexOutOfBounds, ShapeMismatch
@@ -23,6 +23,8 @@ from simulators.tensors.tensor import Tensor
 
 def rows(array: Any) -> Any:
     """Return the array as a matrix, with all axes but the last merged."""
+    if array.ndim == 2:
+        return array
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
@@ -54,7 +56,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"{input.shape}, whose last size should be {inputs}. Does it need a flatten?",
         )
     check_shape("linear's bias", bias, (outputs,))
-    shape = (*input.shape[:-1], outputs)
+    shape, work = _times_matrix(input.shape, outputs)
 
     def kernel(xp: Any, x: Any, weight: Any, bias: Any) -> Any:
         y = rows(x) @ weight.T
@@ -62,17 +64,21 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             y += bias
         return y.reshape(shape)
 
-    work = Product(math.prod(shape[:-1]), outputs, inputs)
     y = compute(kernel, [input, weight, bias], shape, input.dtype, work)
     return track(
         "linear", y, (input, _of_input, weight), (weight, _of_weight, input), (bias, _of_bias)
     )
 
 
+@lru_cache(maxsize=4096)
+def _times_matrix(shape: Shape, columns: int) -> tuple[Shape, Product]:
+    """Return the result's shape and the work, for the rows of a tensor times a matrix."""
+    return (*shape[:-1], columns), Product(math.prod(shape[:-1]), columns, shape[-1])
+
+
 def _of_input(g: Tensor, weight: Tensor) -> Tensor:
     check_shape("In backward, linear's weight", weight, (g.shape[-1], weight.size(-1)))
-    shape = (*g.shape[:-1], weight.shape[1])
-    work = Product(math.prod(shape[:-1]), shape[-1], g.shape[-1])
+    shape, work = _times_matrix(g.shape, weight.shape[1])
     return compute(lambda xp, g, w: (rows(g) @ w).reshape(shape), [g, weight], shape, g.dtype, work)
 
 
