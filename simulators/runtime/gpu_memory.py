@@ -108,18 +108,21 @@ class RankMemory(Ledger):
             raise
         self._sizes.append(block.entry.nbytes)
         self._roles.append(role)
-        self._write(block.entry.number)
+        if now := self._now:
+            self._times.append(now())
+            self._events.append(block.entry.number)
         return block
 
     def free(self, entry: LedgerEntry) -> None:
-        if self._now is None:
+        if (now := self._now) is None:
             return
         if self._collector.collecting:
             self._unreachable.append(entry)
         else:
             super().free(entry)
             self._roles[entry.number] = entry.role
-            self._write(~entry.number)
+            self._times.append(now())
+            self._events.append(~entry.number)
 
     def sweep(self) -> None:
         """Free the tensors that the collector of cycles has found."""
@@ -142,8 +145,3 @@ class RankMemory(Ledger):
         number = np.where(events < 0, ~events, events)
         changes = np.where(events < 0, -sizes[number], sizes[number])
         return MemoryCurve.of(times, _COLUMN[roles[number]], changes) if len(times) else None
-
-    def _write(self, event: int) -> None:
-        if self._now:
-            self._times.append(self._now())
-            self._events.append(event)

@@ -85,7 +85,8 @@ class Ledger:
         self._entries += 1
         self.live[entry.number] = entry
         self.used += entry.nbytes
-        self.peak = max(self.peak, self.used)
+        if self.used > self.peak:
+            self.peak = self.used
         return Allocation(self, entry)
 
     def free(self, entry: LedgerEntry) -> None:
