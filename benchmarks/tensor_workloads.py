@@ -1,6 +1,7 @@
 """One side of a benchmark of tensors, in a process of its own, so that it shares no heap.
 
-`tensor_workloads.py step LIBRARY MODEL OPTIMIZER` prints the seconds of a training step, and
+`tensor_workloads.py step LIBRARY MODEL OPTIMIZER` prints the seconds of a training step,
+`tensor_workloads.py tiny LIBRARY DEVICE` the CPU seconds of a step of the tiny MLP, and
 `tensor_workloads.py shapes` the seconds and peak bytes of the 7B GPT on "meta".
 """
 
@@ -55,6 +56,34 @@ def step(library, name, optimizer):
         return [statistics.median([timed(work) for _ in range(5 + STEPS[name])][5:])]
 
 
+def tiny(library, device):
+    """A step that is nearly all overhead. The lab's runs on a rank, which counts time and memory.
+
+    It is the median of ten rounds of 100 steps, after one round to warm up.
+    """
+    T, models = map(importlib.import_module, (library, MODELS[library]))
+
+    def program(rank):
+        model = models.MLP(16, 32, 32, 10)
+        optimizer = T.optim.AdamW(model.parameters(), lr=1e-3)
+        batches = [(T.randn(8, 16), T.randint(10, (8,))) for _ in range(100)]
+        rounds = []
+        for _ in range(11):
+            start = time.process_time()
+            for x, y in batches:
+                optimizer.zero_grad()
+                T.nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+            rounds.append((time.process_time() - start) / len(batches))
+        return statistics.median(rounds[1:])
+
+    with threadpool_limits(1):
+        if library == "torch":
+            T.set_num_threads(1)
+            return [program(0)]
+        return T.run(program, 1, device=device).results
+
+
 def shapes():
     """The whole `sim.run`, with the building of the model, and the whole process's memory."""
     sim, models = map(importlib.import_module, ("simulators", MODELS["simulators"]))
@@ -74,4 +103,4 @@ def shapes():
 
 
 if __name__ == "__main__":
-    print(*{"step": step, "shapes": shapes}[sys.argv[1]](*sys.argv[2:]))
+    print(*{"step": step, "tiny": tiny, "shapes": shapes}[sys.argv[1]](*sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""Training beside PyTorch on one thread: `python benchmarks/tensors.py [mlp gpt shapes]`."""
+"""Training beside PyTorch on one thread: `python benchmarks/tensors.py [mlp gpt tiny shapes]`."""
 
 import importlib.util
 import sys
@@ -34,6 +34,20 @@ def gpt():
     beside_torch("gpt", "small GPT, 16 × 64 tokens", ["SGD", "AdamW"], 2)
 
 
+def tiny():
+    if not importlib.util.find_spec("torch"):
+        return skip("PyTorch", "pip install torch==2.13.0")
+    sides = [("simulators", "cpu"), ("torch", "cpu"), ("simulators", "meta")]
+    runs = [
+        [once("tensor_workloads.py", "tiny", *side)[0] for side in sides] for _ in range(REPEATS)
+    ]
+    values, peer, meta = 1e3 * np.transpose(runs)
+    for what, ours, target in [("AdamW", values, 1.5), ("on shapes alone", meta, 0.42)]:
+        work = f"tiny MLP, {what}: {np.median(ours):.3g} ms, PyTorch {np.median(peer):.3g} ms"
+        report(work, np.median(ours / peer), "times", at_most=target)
+    return None
+
+
 def shapes():
     seconds, peak = median_of("tensor_workloads.py", "shapes")
     work = "7B GPT on shapes alone, built and run forward and backward"
@@ -42,6 +56,6 @@ def shapes():
 
 
 if __name__ == "__main__":
-    parts = {"mlp": mlp, "gpt": gpt, "shapes": shapes}
+    parts = {"mlp": mlp, "gpt": gpt, "tiny": tiny, "shapes": shapes}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -47,6 +47,23 @@ class _NotebookBar(tqdm):  # type: ignore[misc]
         self.disable: bool = True
 
 
+class BatchBar:
+    """The bar of work that consists of many runs, such as a search. Each task starts it anew."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._task = ""
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        if task != self._task:
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = progress_bar(desc=task, total=total, leave=False) if total else None
+            self._task = task
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+
+
 class ProgressBar:
     """The bar of a run that takes a while. Where a program will end is unknown, so it counts."""
 
@@ -57,6 +74,7 @@ class ProgressBar:
     def install(self, *_: object) -> None:
         """Make this the bar that runs in the present context report to."""
         context.progress.set(self)
+        context.batch_progress.set(BatchBar())
 
     def __call__(self, time: float, calls: int, returned: int, ranks: int, done: bool) -> None:
         if done:

@@ -21,6 +21,7 @@ from simulators import (
     nn,
     optim,
     parallel,
+    planning,
     pytorch,
     recovery,
     utils,
@@ -200,6 +201,7 @@ from simulators.tensors.ops.views import (
 from simulators.tensors.shared import SharedTensor
 from simulators.tensors.tensor import Tensor, is_tensor
 from simulators.trace.run import Run, load_run
+from simulators.utils.capture import capture
 from simulators.utils.fusion import fuse
 
 __all__ = [
@@ -207,14 +209,15 @@ __all__ = [
     "now", "compute", "record", "span",
     "Topology", "GPU", "estimate",
     "amp", "asynchrony", "autograd", "calibration", "collectives", "cuda", "dist", "errors",
-    "faults", "models", "nn", "optim", "parallel", "pytorch", "recovery", "utils", "warnings",
+    "faults", "models", "nn", "optim", "parallel", "planning", "pytorch", "recovery",
+    "utils", "warnings",
     # Tensors
     "Tensor", "is_tensor", "SharedTensor", "Device", "device",
     "save", "load",
     "float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool",
     "half", "float", "double", "int", "long", "finfo",
     "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled",
-    "autocast", "fuse", "set_float32_matmul_precision",
+    "autocast", "fuse", "capture", "set_float32_matmul_precision",
     "tensor", "as_tensor", "from_numpy", "from_dlpack", "arange", "linspace", "eye", "clone",
     "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like",
     "Generator", "manual_seed", "get_rng_state", "set_rng_state",

@@ -113,6 +113,12 @@ progress: ContextVar[Callable[[float, int, int, int, bool], None] | None] = Cont
 """If set, a run calls `progress(simulated_seconds, calls_finished, ranks_returned, world_size,
 done)` a few times a second, never on a rank, and once more with `done` true, however it ends."""
 
+batch_progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar(
+    "batch_progress", default=None
+)
+"""If set, work that consists of many runs calls `batch_progress(task, done, total)` before each of
+them, and once more with a total of 0, however it ends."""
+
 on_result: ContextVar[Callable[[Any], None] | None] = ContextVar("on_result", default=None)
 """If set, a run in this process calls `on_result(call_buffers)` on a rank whenever one of its
 calls has succeeded. That is how the fault injector compares the values of two runs."""

@@ -286,7 +286,9 @@ class Matcher:
             self._abort_transfer(rendezvous, error)
             return
         transfer = self._recorder.add_transfer(flow, sample)
+        moved = None if calls[0].is_message else (flow.start, self._clock.now)
         for posted in members:
+            posted.moved = moved
             self._finish(posted, succeeded=True, transfer=transfer)
         if not calls[0].is_message:
             self._end_collective(calls[0].group)

@@ -93,6 +93,7 @@ class Wakeup(NamedTuple):
     rank: int
     time: float
     reply: Reply
+    moved: tuple[float, float] | None = None  # when the async collective that it awaited ran
 
 
 class Host(Protocol):

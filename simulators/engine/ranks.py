@@ -52,7 +52,7 @@ class RankTable:
         if not call.blocking and now > since:
             span = SpanRow(rank, "wait", call.op, since, now, 0, waiter.line, call.index)
             self._record.spans.append(span)
-        self.ready.append(Wakeup(rank, now, reply))
+        self.ready.append(Wakeup(rank, now, reply, None if call.blocking else waiter.posted.moved))
 
     def halt(self, rank: int) -> None:
         """Stop a rank for good. Its calls stay posted, as those of a frozen process would."""

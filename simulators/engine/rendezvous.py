@@ -25,6 +25,7 @@ class PostedCall:
     rendezvous: "Rendezvous | None" = None
     finished: bool = False
     finished_at: float = 0.0
+    moved: tuple[float, float] | None = None  # the start and the end of a collective's transfer
     reply: Reply = None
 
 

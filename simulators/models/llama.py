@@ -1,6 +1,6 @@
 """A whole Llama, and its stages for a pipeline."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from simulators import dist, nn, parallel, phrases, units
 from simulators.errors import InvalidShape, NotSupported
@@ -53,7 +53,7 @@ class Llama(nn.Module):
             ep = dist.new_group([dist.get_rank()], use_local_synchronization=True)
         self.split = split = Split(tp, cp, ep, sequence_parallel and tp is not None)
         _check(config, split)
-        angles = Angles(config.rope_theta, cp)
+        angles = Angles(config.rope_theta, cp) if config.rope_theta else None
         self.embedding = split.embedding(config.vocabulary, config.width)
         self.blocks = nn.ModuleDict(
             {str(number): LlamaBlock(config, split, angles) for number in range(config.layers)}
@@ -88,11 +88,15 @@ class Llama(nn.Module):
                 f"A Llama of {phrases.counted(layers, 'layer')} makes from 1 to {layers} stages, "
                 f"not {count}."
             )
-        sizes = [layers // count] * count
-        for stage in [*range(1, count - 1), 0][: layers % count]:
-            sizes[stage] += 1
-        cuts = [sum(sizes[:stage]) for stage in range(count + 1)]
-        return [LlamaStage(self, start, stop) for start, stop in pairwise(cuts)]
+        return [LlamaStage(self, own.start, own.stop) for own in layers_by_stage(layers, count)]
+
+
+def layers_by_stage(layers: int, stages: int) -> list[range]:
+    """Deal the layers out. What is left over goes to the stages that have no end of the model."""
+    sizes = [layers // stages] * stages
+    for stage in [*range(1, stages - 1), 0][: layers % stages]:
+        sizes[stage] += 1
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 class LlamaStage(nn.Module):

@@ -17,19 +17,19 @@ from simulators.utils.fusion import fuse
 class LlamaBlock(nn.Module):
     """One block of a `Llama`, which builds them. Name it in the `units=` of a sharded model."""
 
-    def __init__(self, config: LlamaConfig, split: Split, angles: Angles) -> None:
+    def __init__(self, config: LlamaConfig, split: Split, angles: Angles | None) -> None:
         super().__init__()
-        self.recomputes = config.recompute == "full"
+        self.recomputes, mlp = config.recompute == "full", SwiGLU if config.gated else GeluMLP
         self.attention_norm, self.mlp_norm = LlamaNorm(config, split), LlamaNorm(config, split)
         self.attention = GroupedQueryAttention(config, split, angles)
         self.mlp: nn.Module
         if config.experts:
-            expert, options = partial(SwiGLU, config, Split()), {"imbalance": config.imbalance}
+            expert, options = partial(mlp, config, Split()), {"imbalance": config.imbalance}
             self.mlp = parallel.MixtureOfExperts(
                 config.width, expert, config.experts, config.top_k, group=split.ep, **options
             )
         else:
-            self.mlp = SwiGLU(config, split)
+            self.mlp = mlp(config, split)
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform activations of shape (batch, length, width) into others of that shape."""
@@ -65,20 +65,21 @@ class GroupedQueryAttention(nn.Module):
     tensor-parallel rank gets whole groups.
     """
 
-    def __init__(self, config: LlamaConfig, split: Split, angles: Angles) -> None:
+    def __init__(self, config: LlamaConfig, split: Split, angles: Angles | None) -> None:
         super().__init__()
         self.config, self.cp, self.angles = config, split.cp, angles
         self.sharing, features = config.heads // config.kv_heads, config.head_width
         group = (self.sharing + 2) * features
         self.qkv = split.columns(config.width, config.kv_heads * group, unit=group)
-        self.out = split.rows(config.width, config.width, unit=self.sharing * features)
+        self.out = split.rows(config.heads * features, config.width, unit=self.sharing * features)
 
     def forward(self, x: Tensor) -> Tensor:
         config = self.config
         groups = self.qkv(x).unflatten(-1, (-1, self.sharing + 2, config.head_width))
         q, k, v = groups.split([self.sharing, 1, 1], -2)
-        turn = fuse(rotated) if config.fused else rotated
-        q, k = turn(q, *self.angles.like(q)), turn(k, *self.angles.like(k))
+        if self.angles:
+            turn = fuse(rotated) if config.fused else rotated
+            q, k = turn(q, *self.angles.like(q)), turn(k, *self.angles.like(k))
         heads = [each.flatten(2, 3).transpose(1, 2) for each in (q, k, v)]
         if config.recompute == "selective":
             mixed = checkpoint(self._attend, *heads, use_reentrant=False)
@@ -124,3 +125,16 @@ class SwiGLU(nn.Module):
 def _gated(pairs: Tensor) -> Tensor:
     gate, value = pairs.unflatten(-1, (pairs.size(-1) // 2, 2)).unbind(-1)
     return F.silu(gate) * value
+
+
+class GeluMLP(nn.Module):
+    """The MLP of the original transformer, with GPT's activation."""
+
+    def __init__(self, config: LlamaConfig, split: Split) -> None:
+        super().__init__()
+        self.up = split.columns(config.width, config.ffn_width)
+        self.down = split.rows(config.ffn_width, config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down(F.gelu(self.up(x)))
+        return y

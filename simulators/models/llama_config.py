@@ -19,9 +19,11 @@ class LlamaConfig:
         width: The number of features for each token.
         heads: The number of attention heads in a block.
         kv_heads: The number of heads of keys and values, which the others share.
+        head_dim: The number of features in a head, if it is not `width // heads`.
         ffn_width: The number of hidden features in the MLP, or in each expert.
+        gated: Whether the MLP is SwiGLU. Otherwise it is GPT's, with a GELU.
         tied: Whether the head shares its weight with the embedding.
-        rope_theta: The base of the rotary embedding's wavelengths.
+        rope_theta: The base of the rotary embedding's wavelengths, or None for no such embedding.
         experts: If not 0, each MLP is a `parallel.MixtureOfExperts` of so many.
         top_k: The number of experts for each token.
         imbalance: That of the experts' load on shapes alone.
@@ -44,9 +46,11 @@ class LlamaConfig:
     width: int = 64
     heads: int = 4
     kv_heads: int = 2
+    head_dim: int | None = None
     ffn_width: int = 192
+    gated: bool = True
     tied: bool = False
-    rope_theta: float = 500_000.0
+    rope_theta: float | None = 500_000.0
     experts: int = 0
     top_k: int = 2
     imbalance: float = 1.0
@@ -58,7 +62,11 @@ class LlamaConfig:
         for name in ("vocabulary", "layers", "width", "heads", "kv_heads", "ffn_width"):
             if units.whole(getattr(self, name), name) < 1:
                 raise InvalidShape(f"{name} must be 1 or more, not {getattr(self, name)}.")
-        if self.width % (2 * self.heads):
+        if self.head_dim is not None and units.whole(self.head_dim, "head_dim") < 1:
+            raise InvalidShape(f"head_dim must be 1 or more, not {self.head_dim}.")
+        if self.head_dim is None and self.width % self.heads:
+            raise InvalidShape(f"A width of {self.width} does not split into {self.heads} heads.")
+        if self.rope_theta and self.head_width % 2:
             raise InvalidShape(
                 f"A width of {self.width} does not split into {self.heads} heads of an even size, "
                 "which the rotary embedding needs."
@@ -72,7 +80,7 @@ class LlamaConfig:
     @property
     def head_width(self) -> int:
         """The number of features in one head."""
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
 
 
 class Split(NamedTuple):

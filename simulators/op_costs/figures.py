@@ -43,6 +43,23 @@ class CardFigures(NamedTuple):
     row_wise: float  # that of softmax and the norms
 
 
+class JobFigures(NamedTuple):
+    """What only whole training steps show. `tools/fit_steps.py` writes these to `jobs.toml`."""
+
+    contention: float  # the share of its speed that compute loses while a collective runs
+    context: float  # the bytes of the CUDA context and the libraries' buffers
+    slack: float  # what the allocator holds over the tensors' bytes, as a share of them
+    time_error: float  # the mean error of a step's time, in families that were left out of the fit
+    worst_time_error: float  # that of the worst such family
+    memory_error: float
+
+
+@cache
+def job_figures() -> JobFigures:
+    """Return the figures that all cards share."""
+    return JobFigures(**tomllib.loads(files(__package__).joinpath("jobs.toml").read_text("utf-8")))
+
+
 @cache
 def _stored() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("figures.toml").read_text("utf-8"))

@@ -20,7 +20,17 @@ class CallBuffers:
     rank copies that into its `targets` only when it goes on, which for an async call is at `wait`.
     """
 
-    __slots__ = ("call", "error", "reply", "result", "source", "targets", "waited", "watches")
+    __slots__ = (
+        "busy_before",
+        "call",
+        "error",
+        "reply",
+        "result",
+        "source",
+        "targets",
+        "waited",
+        "watches",
+    )
 
     def __init__(self, call: Call, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         self.call, self.targets = call, outputs
@@ -28,6 +38,7 @@ class CallBuffers:
         self.result: Any = None
         self.error: SimulatorError | None = None
         self.reply: Reply = NOT_YET  # the engine's, once the call has succeeded
+        self.busy_before = 0.0  # for how long the rank's kernels had run when it made the call
         self.waited = False
         self.watches: Sequence[Callable[[], bool]] = ()
         if not call.blocking:  # until it is waited for, the program must leave its buffers alone

@@ -36,10 +36,15 @@ class HostState:
     warnings: WarningLog = field(default_factory=WarningLog)
     dist: SharedDistState = field(default_factory=SharedDistState)
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether ops cost what they do on a real GPU."""
+        return self.settings.op_costs == "measured"
+
     @cached_property
     def kernels(self) -> KernelTimes | None:
         """The times of real kernels on the ranks' GPU, or None if ops are timed by the roofline."""
-        if self.settings.op_costs == "roofline":
+        if not self.is_measured:
             return None
         if assumed := assumption_for(self.settings.gpu):
             self.record.notes[assumed] = None

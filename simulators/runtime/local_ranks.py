@@ -110,9 +110,9 @@ class LocalRanks:
         """Run each of these ranks until it parks or ends, and return what they asked for."""
         isolation, files, guard = self.isolation, self._state.files, self._guard
         self._state.outbox = []
-        for number, time, reply in wakeups:
+        for number, time, reply, moved in wakeups:
             rank = self._latest = self.ranks[number]
-            rank.now = time
+            rank.now, rank.moved = time, moved
             self._collector.tick()
             if monotonic() >= guard.due and (error := guard.look()):
                 rank.error, rank.line_at_fault = error, self._lines.to_blame(rank.greenlet.gr_frame)

@@ -45,6 +45,7 @@ class Rank(RankClock):
         self.line_at_fault: str | None = None  # for a failure whose traceback does not show it
         self.printed: list[str] = []
         self.idle_from: float | None = None  # see `protocol.Wait`
+        self.moved: tuple[float, float] | None = None  # see `protocol.Wakeup`
         self._being_filled: dict[int, CallBuffers] = {}  # by the id of an async call's output
         self._program, self._on_result = program, context.on_result.get()
         self.greenlet = greenlet(self._main, host.hub)
@@ -126,6 +127,7 @@ class Rank(RankClock):
             self._advance_under_faults(self._faults, 0, on_gpu=True)
             call.time = self.now
         buffers = self.open_calls[call.index] = CallBuffers(call, inputs, outputs)
+        buffers.busy_before = self.contention.busy
         self.dist.calls_made += 1
         return buffers
 
@@ -134,6 +136,8 @@ class Rank(RankClock):
         if self._op_span:
             self._end_op_span()
         reply = self._park(request)
+        if self.moved:
+            self.contention.note_transfer(*self.moved, buffers.busy_before)
         if self._faults:  # it may wake up frozen
             self._advance_under_faults(self._faults, 0, on_gpu=False)
         if reply == NOT_YET:

@@ -13,7 +13,9 @@ from simulators.calls import Call
 from simulators.context import RECOMPUTATION
 from simulators.engine.protocol import Exit, Pause, Poll, Reply, Wait
 from simulators.errors import InvalidOperation
-from simulators.op_costs.figures import launch_seconds
+from simulators.op_costs.burst import Burst
+from simulators.op_costs.contention import Contention
+from simulators.op_costs.figures import job_figures, launch_seconds
 from simulators.op_costs.launches import LaunchQueue
 from simulators.op_costs.work import Work, flops_of
 from simulators.runtime.gpu_memory import RankMemory
@@ -51,6 +53,7 @@ class RankClock:
         self.phase: str | None = None
         self.allows_tf32 = False
         self.shapes_only = host.settings.device.kind == "meta"
+        self.contention = Contention(job_figures().contention if host.is_measured else 0)
         self._next_steps: Counter[str] | None = None  # of each metric
         self._span_depth = self._charges = 0
         self._op_span: OpSpan | None = None
@@ -85,7 +88,7 @@ class RankClock:
     @cached_property
     def launches(self) -> LaunchQueue:
         """The clock of its Python thread. By the roofline, a launch takes no time."""
-        return LaunchQueue(launch_seconds() if self.host.settings.op_costs == "measured" else 0)
+        return LaunchQueue(launch_seconds() if self.host.is_measured else 0)
 
     def work(
         self,
@@ -98,22 +101,41 @@ class RankClock:
         """`launched` is when the op was queued, if the caller keeps `launches` itself."""
         span = self._op_span
         if span is None or span.phase != self.phase:
-            if span is None and self._faults:
-                self._faults.draw_slowdowns()
-            self._end_op_span()
-            span = self._op_span = OpSpan(self.now, self.line(), self.phase, defaultdict(float))
-        host, flops = self.host, flops_of(work)
+            span = self._begin_op_span(self.phase, self.line())
+        seconds = self.seconds_of(work, nbytes, itemsize, device, self.allows_tf32)
         if device.has_own_speed:  # its FLOPs are not the GPU's, and do not count towards MFU
-            self._advance(device.roofline(host.settings.gpu, flops, nbytes, itemsize))
+            self._advance(seconds)
             return
-        span.flops[itemsize] += flops
-        if (kernels := host.kernels) and nbytes:  # with no bytes to move, there is no kernel
+        span.flops[itemsize] += flops_of(work)
+        if self.host.kernels and nbytes:
             idle = max((self.launches.launch() if launched is None else launched) - self.now, 0)
-            self._advance(idle + kernels.seconds(work, nbytes, itemsize, self.allows_tf32))
+            self._advance(idle + self.contention.run(self.now + idle, seconds))
             if launched is None:
                 self.launches.ends_at(self.now)
         else:
-            self._advance(host.settings.gpu.roofline(flops, nbytes, itemsize))
+            self._advance(seconds)
+
+    def seconds_of(
+        self, work: Work, nbytes: float, itemsize: int, device: Device, allows_tf32: bool
+    ) -> float:
+        """Return the time of an op's kernel, with nothing else in its way."""
+        host = self.host
+        if device.has_own_speed:
+            return device.roofline(host.settings.gpu, flops_of(work), nbytes, itemsize)
+        if (kernels := host.kernels) and nbytes:  # with no bytes to move, there is no kernel
+            return kernels.seconds(work, nbytes, itemsize, allows_tf32)
+        return host.settings.gpu.roofline(flops_of(work), nbytes, itemsize)
+
+    def work_through(self, burst: Burst) -> None:
+        """Spend the time of many ops at once."""
+        span, launches = self._op_span, self.launches
+        if span is None or span.phase != burst.phase:
+            span = self._begin_op_span(burst.phase, burst.line)
+        for itemsize, flops in burst.flops.items():
+            span.flops[itemsize] += flops
+        idle = max(launches.now + burst.from_idle - burst.seconds - self.now, 0)
+        self._advance(idle + self.contention.run(self.now + idle, burst.seconds))
+        launches.launch_many(burst.kernels, burst.launching, self.now)
 
     def wait_for_gpu(self) -> None:
         self.launches.block_until(self.now)
@@ -200,6 +222,13 @@ class RankClock:
             raise
         self.woken_at = self.now if self.now > request.time else request.time
         return reply
+
+    def _begin_op_span(self, phase: str | None, line: str) -> OpSpan:
+        if self._op_span is None and self._faults:
+            self._faults.draw_slowdowns()
+        self._end_op_span()
+        span = self._op_span = OpSpan(self.now, line, phase, defaultdict(float))
+        return span
 
     def _end_op_span(self) -> None:
         if self._op_span and self._op_span.start < self.now:

@@ -1,0 +1,25 @@
+"""How far to trust a prediction: the error on published steps, and what those did not cover."""
+
+from simulators.network.topology import Topology
+from simulators.op_costs.figures import assumption_for, job_figures
+from simulators.planning.transformer import Transformer
+
+PUBLISHED_CARDS = "a100", "a100-40gb", "h100", "h200"  # the last has the chip of the third
+
+
+def caveats_for(model: Transformer, topology: Topology) -> list[str]:
+    """Return a sentence on the error to expect, and one for each reason to expect more."""
+    figures, gpu = job_figures(), topology.gpu
+    unchecked = {
+        f"the GPU {gpu.name!r}": gpu.name not in PUBLISHED_CARDS,
+        "experts": model.experts,
+    }
+    sentences = [
+        f"Expect an error of {figures.time_error:.0%} in time and {figures.memory_error:.0%} in "
+        f"memory, as on published steps. The worst codebase was {figures.worst_time_error:.0%} off."
+    ]
+    if things := [thing for thing, applies in unchecked.items() if applies]:
+        sentences.append(f"None of those steps had {' or '.join(things)}, so expect more here.")
+    if assumption := assumption_for(gpu):
+        sentences.append(assumption)
+    return sentences

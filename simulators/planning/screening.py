@@ -1,0 +1,133 @@
+"""Quick estimates, by which a search picks the few layouts that it has time to simulate.
+
+A search has thousands of candidates, but they share few kinds of layer. So one micro-batch is
+simulated through each kind, and its costs are multiplied up. No estimate reaches the user.
+"""
+
+import math
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from simulators import context, dist
+from simulators.models.llama import layers_by_stage
+from simulators.network.topology import Topology
+from simulators.planning.layers import LayerCosts, Layers
+from simulators.planning.layout import DTYPES, SHARDINGS, Layout
+from simulators.planning.prediction import run_on_shapes, with_overhead
+from simulators.planning.program import Groups, always_reduces, recomputations
+from simulators.planning.transformer import Transformer
+from simulators.planning.weights import Weights, lasting_bytes
+
+
+class Estimate(NamedTuple):
+    """A step's time and its peak memory, both a little on the low side."""
+
+    seconds: float
+    memory: float
+
+
+class Pass(NamedTuple):
+    """What one micro-batch costs in one layer, forward and backward together."""
+
+    seconds: float
+    kept: int  # the bytes saved for backward
+    scratch: int  # those needed on top of that while it runs
+    weights: int
+    expert_weights: int
+
+
+class Screening:
+    """Estimates layouts of one model on one cluster."""
+
+    def __init__(self, model: Transformer, topology: Topology) -> None:
+        self._model, self._topology = model, topology
+        self._passes, self._exchanges = cache(self._time_passes), cache(self._time_exchanges)
+
+    def estimate(self, layout: Layout) -> Estimate:
+        """Multiply the layers' costs up, for the busiest stage and for the fullest one."""
+        gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
+        micro_batches = layout.micro_batches(gpus)
+        alone = replace(layout, pp=1, virtual_stages=1, sharding="none", global_batch=None)
+        embedding, head, *blocks = self._passes(alone)
+        dealt = layers_by_stage(self._model.layers, pp * chunks)
+        stages = [
+            [blocks[i % len(blocks)] for i in range(sum(map(len, dealt[stage::pp])))]
+            for stage in range(pp)
+        ]
+        stages[0].insert(0, embedding)
+        stages[-1].append(head)
+
+        gather, reduce = self._exchange_seconds(layout, blocks[0])
+        times = [sum(layer.seconds for layer in stage) for stage in stages]
+        busiest, layers = max(times), self._model.layers / pp
+        each_time = 2 * gather * (layout.sharding == "zero3") + reduce * always_reduces(layout)
+        # What the weights and gradients need once in a step hides behind one micro-batch.
+        exposed = max(layers * (gather + reduce) - busiest, 0) * (not always_reduces(layout))
+        bubble = (sum(times) - busiest) / chunks
+        seconds = micro_batches * max(busiest, layers * each_time) + bubble + exposed
+        memory = max(self._memory(layout, i, stages[i]) for i in {0, min(1, pp - 1), pp - 1})
+        return Estimate(seconds, with_overhead(memory))
+
+    def _memory(self, layout: Layout, stage: int, layers: list[Pass]) -> float:
+        gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
+        zero, dtype = SHARDINGS.index(layout.sharding), DTYPES[layout.dtype]
+        dense, expert = (
+            lasting_bytes(zero, gpus // pp // split, dtype, not always_reduces(layout))
+            for split in (layout.tp, layout.ep)
+        )
+        state = sum(layer.weights * dense + layer.expert_weights * expert for layer in layers)
+        ahead = pp - stage if chunks == 1 else ((chunks + 1) * pp - 2 * stage - 1) / chunks
+        in_flight = min(ahead, layout.micro_batches(gpus))
+        kept = sum(layer.kept for layer in layers)
+        return state + in_flight * kept + layers[-1].scratch if layers else 0
+
+    def _exchange_seconds(self, layout: Layout, block: Pass) -> tuple[float, float]:
+        """Return the times of gathering one block's weights, and of reducing its gradients."""
+        sharding = "none" if layout.sharding == "none" else "zero1"
+        mesh = Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dtype=layout.dtype)
+        return self._exchanges(replace(mesh, sharding=sharding), *block[-2:])
+
+    def _time_passes(self, layout: Layout) -> list[Pass]:
+        """Simulate the embedding, the head and each kind of block, on as few GPUs as they need."""
+        gpus = math.lcm(layout.tp * layout.cp, layout.ep)
+        run = run_on_shapes(_passes, (self._model, layout), self._topology, 1, gpus)
+        passes: list[Pass] = run.results[0]
+        return passes
+
+    def _time_exchanges(self, layout: Layout, *sizes: int) -> tuple[float, float]:
+        run = run_on_shapes(_exchanges, (layout, *sizes), self._topology, layout.pp)
+        gather, reduce = run.results[0]
+        return gather, reduce
+
+
+def _passes(rank: int, model: Transformer, layout: Layout) -> list[Pass]:
+    layers = Layers(model, layout, Groups.of(layout).split(layout))
+    kinds = [layers.embedding(), layers.head(), *map(layers.block, recomputations(layout))]
+    return list(map(_timed, kinds))
+
+
+def _timed(costs: LayerCosts) -> Pass:
+    forward, backward, *weights = costs
+    clock = context.current("search")
+    start = clock.now
+    forward.replay()
+    backward.replay()
+    scratch = max(forward.peak - forward.kept, backward.peak)
+    return Pass(clock.now - start, forward.kept, scratch, *weights)
+
+
+def _exchanges(rank: int, layout: Layout, dense: int, expert: int) -> tuple[float, float]:
+    groups, clock = Groups.of(layout), context.current("search")
+    stage, dtype = SHARDINGS.index(layout.sharding), DTYPES[layout.dtype]
+    sizes: list[tuple[int, dist.ProcessGroup]]
+    sizes = [(dense, groups.replicas), (expert, groups.expert_replicas)]
+    weights = [Weights(size, group, stage, dtype) for size, group in sizes if size]
+    start = clock.now
+    for each in weights:
+        each.gather()
+    gathered = clock.now
+    for each in weights:
+        each.reduce()
+        each.finish_reducing()
+    return gathered - start, clock.now - gathered

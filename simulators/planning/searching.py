@@ -1,0 +1,189 @@
+"""Looking for the fastest layouts that fit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextvars import copy_context
+from dataclasses import fields
+from itertools import product
+from typing import Any
+
+from simulators import context, phrases
+from simulators.errors import InvalidShape
+from simulators.network.topology import Topology
+from simulators.planning.layout import Layout, problems_of
+from simulators.planning.prediction import Prediction, check_types, simulate_step
+from simulators.planning.screening import Estimate, Screening
+from simulators.planning.transformer import Transformer, positive
+from simulators.units import show_seconds, show_size
+
+SHORTEST_PIECE = 4096  # tokens. Context parallelism is not tried with fewer on a rank.
+MOST_TRIES = 3  # in one family, if the estimates promise a fit that the simulations deny
+
+
+class Ranking(list[Prediction]):
+    """The predictions that `search` returns, fastest first. It is a list that prints as a table.
+
+    Attributes:
+        candidates: How many possible layouts were considered.
+        nearest: If none fits, the prediction of the one that needs least memory. Otherwise None.
+    """
+
+    candidates = 0
+    nearest: Prediction | None = None
+
+    def __repr__(self) -> str:
+        if not self:
+            found = f"None of {phrases.counted(self.candidates, 'layout')} fits."
+            return f"{found} The nearest is this one.\n{self.nearest!r}" if self.nearest else found
+        sizes = [name for name in _COLUMNS if name not in ("cp", "ep") or _is_used(name, self)]
+        head = ["", *(_COLUMNS[name] for name in sizes), "step", "MFU", "memory", "limited by"]
+        rows = [
+            [
+                str(place),
+                *(str(getattr(each.layout, name)) for name in sizes),
+                show_seconds(each.seconds),
+                f"{each.mfu:.0%}",
+                show_size(each.peak_memory),
+                each.bottleneck,
+            ]
+            for place, each in enumerate(self, 1)
+        ]
+        return "\n".join([phrases.table([head, *rows]), *self[0].caveats()])
+
+
+_COLUMNS = {name: name for name in ("tp", "pp", "cp", "ep")} | {
+    "virtual_stages": "chunks",
+    "micro_batch": "micro",
+    "sharding": "sharding",
+    "recompute": "recompute",
+}
+
+
+def _is_used(size: str, ranking: Ranking) -> bool:
+    return any(getattr(each.layout, size) > 1 for each in ranking)
+
+
+def search(
+    model: Transformer, topology: Topology, global_batch: int, *, top: int = 8, **choices: Any
+) -> Ranking:
+    """Return the layouts that fit in memory, fastest first, each with its simulated step.
+
+    Layouts that differ only in `micro_batch`, `virtual_stages` and `recompute` are one family, and
+    the list has the best of each. All candidates get a quick estimate, and the most promising are
+    simulated, so a layout that is left out may be a few per cent faster than one that is listed.
+
+    Args:
+        model: The model to train.
+        topology: The cluster, all of whose GPUs are used.
+        global_batch: The sequences in a step.
+        top: The most layouts to return. The wait grows with it.
+        **choices: For any argument of `Layout`, one value or a list of those to try, as in
+            `fused=True` or `tp=[4, 8]`. Otherwise the sizes are chosen from those that divide the
+            model and the cluster, `sharding` from "zero1" and "zero3", and `recompute` from all.
+
+    Raises:
+        InvalidShape: If no layout is possible, whatever its memory. The message says why.
+
+    Example:
+        >>> model = sim.planning.Transformer.preset("gpt2")
+        >>> ranking = sim.planning.search(model, sim.Topology.preset("dgx-a100"), 64, pp=1, top=2)
+        >>> [each.layout.tp for each in ranking]
+        [1, 1]
+    """
+    check_types(model=model, topology=topology)
+    top, gpus = positive(top, "top"), topology.world_size
+    layouts = _possible(model, gpus, list(_candidates(model, topology, global_batch, choices)))
+    report = context.batch_progress.get() or (lambda *_: None)
+    quietly = copy_context()
+    quietly.run(context.progress.set, None)  # or each run would have a bar of its own
+    try:
+        screening, estimates = Screening(model, topology), {}
+        for done, layout in enumerate(layouts):
+            report("Estimating layouts", done, len(layouts))
+            estimates[layout] = quietly.run(screening.estimate, layout)
+        ranking, families = Ranking(), _families(estimates, topology.gpu.memory)
+        for family in families:
+            if len(ranking) == top:
+                break
+            report("Simulating the best", len(ranking), min(top, len(families)))
+            tries = (quietly.run(simulate_step, model, each, topology) for each in family)
+            if found := next((each for each in tries if each.fits), None):
+                ranking.append(found)
+        if not ranking:
+            smallest = min(estimates, key=lambda layout: estimates[layout].memory)
+            nearest = quietly.run(simulate_step, model, smallest, topology)
+            ranking.extend([nearest] * nearest.fits)
+            ranking.nearest = None if nearest.fits else nearest
+    finally:
+        report("", 0, 0)
+    ranking.sort(key=lambda each: each.seconds)
+    ranking.candidates = len(layouts)
+    return ranking
+
+
+def _families(estimates: dict[Layout, Estimate], capacity: float) -> list[list[Layout]]:
+    """Return the best few of each family that may fit, with the most promising family first."""
+    families = defaultdict[object, list[Layout]](list)
+    for layout in sorted(estimates, key=estimates.__getitem__):
+        if estimates[layout].memory <= capacity:
+            tuning = "micro_batch", "virtual_stages", "recompute"
+            family = tuple(value for name, value in vars(layout).items() if name not in tuning)
+            families[family].append(layout)
+    return [family[:MOST_TRIES] for family in families.values()]
+
+
+def _possible(model: Transformer, gpus: int, layouts: list[Layout]) -> list[Layout]:
+    problems = {layout: problems_of(model, layout, gpus) for layout in layouts}
+    if possible := [layout for layout in layouts if not problems[layout]]:
+        return possible
+    closest = min(layouts, key=lambda layout: len(problems[layout]))
+    raise InvalidShape(
+        f"No layout of {model.name} is possible on {phrases.counted(gpus, 'GPU')}. For example, "
+        f"Layout({closest}) cannot run:{phrases.bullets(problems[closest])}"
+    )
+
+
+def _candidates(
+    model: Transformer, topology: Topology, global_batch: int, choices: dict[str, Any]
+) -> Iterator[Layout]:
+    gpus = topology.world_size
+    known = [each.name for each in fields(Layout) if each.name != "global_batch"]
+    options: dict[str, Iterable[Any]] = {
+        "tp": [tp for tp in _divisors(gpus, topology.gpus_per_node) if model.kv_heads % tp == 0],
+        "pp": _divisors(gpus, model.layers),
+        "cp": [
+            cp for cp in _divisors(gpus, model.sequence // SHORTEST_PIECE) if cp.bit_count() == 1
+        ],
+        "ep": [ep for ep in _divisors(gpus, model.experts) if model.experts % ep == 0],
+        "virtual_stages": [1, 2, 4],
+        "micro_batch": [size for size in (1, 2, 4, 8, 16, 32, 64) if _is_modest(model, size)],
+        "sharding": ["zero1", "zero3"] if gpus > 1 else ["none"],
+        "recompute": ["none", "selective", "full"],
+    }
+    for name, given in choices.items():
+        if name not in known:
+            raise TypeError(f"search() has no argument {name!r}. {phrases.choices(name, known)}")
+        is_several = isinstance(given, Iterable) and not isinstance(given, str)
+        if not (values := list(dict.fromkeys(given)) if is_several else [given]):
+            raise ValueError(f"{name}= has no values to try. Give one, or leave it out.")
+        options[name] = values
+    batch = positive(global_batch, "global_batch")
+    for combination in product(*options.values()):
+        sizes = dict(zip(options, combination, strict=True))
+        layout = Layout(**sizes, global_batch=batch)
+        if "sharding" not in choices and layout.tp * layout.pp == gpus > 1:  # nothing to shard over
+            if layout.sharding != "zero1":
+                continue
+            sizes["sharding"] = "none"
+        splits = layout.tp > 1 and model.sequence % (layout.tp * layout.cp) == 0
+        sizes.setdefault("sequence_parallel", splits)
+        yield Layout(**sizes, global_batch=batch)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [each for each in range(1, max(most, 1) + 1) if number % each == 0]
+
+
+def _is_modest(model: Transformer, micro_batch: int) -> bool:
+    """With over 2²⁸ activations between two layers, a larger micro-batch fills no GPU better."""
+    return micro_batch == 1 or micro_batch * model.sequence * model.width <= 2**28
