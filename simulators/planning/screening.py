@@ -20,14 +20,14 @@ from simulators.planning.transformer import Transformer
 from simulators.planning.weights import Weights, lasting_bytes
 
 
-class Estimate(NamedTuple):
+class RoughCosts(NamedTuple):
     """A step's time and its peak memory, both a little on the low side."""
 
     seconds: float
     memory: float
 
 
-class Pass(NamedTuple):
+class LayerPass(NamedTuple):
     """What one micro-batch costs in one layer, forward and backward together."""
 
     seconds: float
@@ -44,7 +44,7 @@ class Screening:
         self._model, self._topology = model, topology
         self._passes, self._exchanges = cache(self._time_passes), cache(self._time_exchanges)
 
-    def estimate(self, layout: Layout) -> Estimate:
+    def estimate(self, layout: Layout) -> RoughCosts:
         """Multiply the layers' costs up, for the busiest stage and for the fullest one."""
         gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
         micro_batches = layout.micro_batches(gpus)
@@ -67,9 +67,9 @@ class Screening:
         bubble = (sum(times) - busiest) / chunks
         seconds = micro_batches * max(busiest, layers * each_time) + bubble + exposed
         memory = max(self._memory(layout, i, stages[i]) for i in {0, min(1, pp - 1), pp - 1})
-        return Estimate(seconds, with_overhead(memory))
+        return RoughCosts(seconds, with_overhead(memory))
 
-    def _memory(self, layout: Layout, stage: int, layers: list[Pass]) -> float:
+    def _memory(self, layout: Layout, stage: int, layers: list[LayerPass]) -> float:
         gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
         zero, dtype = SHARDINGS.index(layout.sharding), DTYPES[layout.dtype]
         dense, expert = (
@@ -82,17 +82,17 @@ class Screening:
         kept = sum(layer.kept for layer in layers)
         return state + in_flight * kept + layers[-1].scratch if layers else 0
 
-    def _exchange_seconds(self, layout: Layout, block: Pass) -> tuple[float, float]:
+    def _exchange_seconds(self, layout: Layout, block: LayerPass) -> tuple[float, float]:
         """Return the times of gathering one block's weights, and of reducing its gradients."""
         sharding = "none" if layout.sharding == "none" else "zero1"
         mesh = Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dtype=layout.dtype)
         return self._exchanges(replace(mesh, sharding=sharding), *block[-2:])
 
-    def _time_passes(self, layout: Layout) -> list[Pass]:
+    def _time_passes(self, layout: Layout) -> list[LayerPass]:
         """Simulate the embedding, the head and each kind of block, on as few GPUs as they need."""
         gpus = math.lcm(layout.tp * layout.cp, layout.ep)
         run = run_on_shapes(_passes, (self._model, layout), self._topology, 1, gpus)
-        passes: list[Pass] = run.results[0]
+        passes: list[LayerPass] = run.results[0]
         return passes
 
     def _time_exchanges(self, layout: Layout, *sizes: int) -> tuple[float, float]:
@@ -101,20 +101,20 @@ class Screening:
         return gather, reduce
 
 
-def _passes(rank: int, model: Transformer, layout: Layout) -> list[Pass]:
+def _passes(rank: int, model: Transformer, layout: Layout) -> list[LayerPass]:
     layers = Layers(model, layout, Groups.of(layout).split(layout))
     kinds = [layers.embedding(), layers.head(), *map(layers.block, recomputations(layout))]
     return list(map(_timed, kinds))
 
 
-def _timed(costs: LayerCosts) -> Pass:
+def _timed(costs: LayerCosts) -> LayerPass:
     forward, backward, *weights = costs
     clock = context.current("search")
     start = clock.now
     forward.replay()
     backward.replay()
     scratch = max(forward.peak - forward.kept, backward.peak)
-    return Pass(clock.now - start, forward.kept, scratch, *weights)
+    return LayerPass(clock.now - start, forward.kept, scratch, *weights)
 
 
 def _exchanges(rank: int, layout: Layout, dense: int, expert: int) -> tuple[float, float]:

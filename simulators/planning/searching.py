@@ -12,7 +12,7 @@ from simulators.errors import InvalidShape
 from simulators.network.topology import Topology
 from simulators.planning.layout import Layout, problems_of
 from simulators.planning.prediction import Prediction, check_types, simulate_step
-from simulators.planning.screening import Estimate, Screening
+from simulators.planning.screening import RoughCosts, Screening
 from simulators.planning.transformer import Transformer, positive
 from simulators.units import show_seconds, show_size
 
@@ -121,7 +121,7 @@ def search(
     return ranking
 
 
-def _families(estimates: dict[Layout, Estimate], capacity: float) -> list[list[Layout]]:
+def _families(estimates: dict[Layout, RoughCosts], capacity: float) -> list[list[Layout]]:
     """Return the best few of each family that may fit, with the most promising family first."""
     families = defaultdict[object, list[Layout]](list)
     for layout in sorted(estimates, key=estimates.__getitem__):

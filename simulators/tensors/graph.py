@@ -13,7 +13,7 @@ from typing import Any
 
 from simulators.errors import InvalidOperation
 from simulators.tensors.dtypes import FLOATS, DType
-from simulators.tensors.layout import Layout
+from simulators.tensors.layout import TensorLayout
 from simulators.tensors.memory import Role
 from simulators.tensors.shapes import Shape
 from simulators.tensors.tensor import Tensor
@@ -201,12 +201,12 @@ def track_together(
     return result
 
 
-def view(name: str, x: Tensor, layout: Layout, rule: Callable[[Tensor], Tensor]) -> Tensor:
+def view(name: str, x: Tensor, layout: TensorLayout, rule: Callable[[Tensor], Tensor]) -> Tensor:
     """Return a view of `x` with another layout. It costs no time and no memory."""
     return views(name, x, [layout], lambda gradients, _: [rule(gradients[0])])[0]
 
 
-def views(name: str, x: Tensor, layouts: Sequence[Layout], rule: Any) -> list[Tensor]:
+def views(name: str, x: Tensor, layouts: Sequence[TensorLayout], rule: Any) -> list[Tensor]:
     """Return several views of `x`, which share one node with `rule(gradients, wanted)`."""
     results = []
     base: Tensor | None = x if x._base is None else x._base
@@ -277,7 +277,7 @@ def _follow_base(x: Tensor, base: Tensor) -> None:
     x._base_node = base._node
 
 
-def _scratch(like: Tensor, whole: Layout, part: Layout) -> tuple[Tensor, Tensor]:
+def _scratch(like: Tensor, whole: TensorLayout, part: TensorLayout) -> tuple[Tensor, Tensor]:
     """Return two tensors of zeros with these layouts, which overlap as a base and its view do."""
     storage = like.new_zeros(len(whole.span))._storage
     start = whole.offset

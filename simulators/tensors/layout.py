@@ -13,7 +13,7 @@ from simulators.tensors.shapes import Shape, replaced
 cached = lru_cache(maxsize=4096)
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """Element `(i, j, ...)` is at `offset + i * strides[0] + j * strides[1] + ...`."""
 
     shape: Shape
@@ -42,19 +42,19 @@ class Layout(NamedTuple):
             last += stride and stride * min(size - 1, (stretch.stop - 1 - last) // stride)
         return last >= stretch.start
 
-    def shifted(self, by: int) -> "Layout":
+    def shifted(self, by: int) -> "TensorLayout":
         return self._replace(offset=self.offset + by)
 
     @cached
-    def transposed(self, i: int, j: int) -> "Layout":
+    def transposed(self, i: int, j: int) -> "TensorLayout":
         return self.permuted(tuple({i: j, j: i}.get(dim, dim) for dim in range(len(self.shape))))
 
     @cached
-    def permuted(self, order: tuple[int, ...]) -> "Layout":
+    def permuted(self, order: tuple[int, ...]) -> "TensorLayout":
         shape, strides = (tuple([part[dim] for dim in order]) for part in self[:2])
         return strided(shape, strides, self.offset)
 
-    def sliced(self, dim: int, picked: range) -> "Layout":
+    def sliced(self, dim: int, picked: range) -> "TensorLayout":
         stride = self.strides[dim]
         return strided(
             replaced(self.shape, dim, len(picked)),
@@ -62,17 +62,17 @@ class Layout(NamedTuple):
             self.offset + picked.start * stride,
         )
 
-    def selected(self, dim: int, index: int) -> "Layout":
+    def selected(self, dim: int, index: int) -> "TensorLayout":
         offset = self.offset + index * self.strides[dim]
         return strided(replaced(self.shape, dim), replaced(self.strides, dim), offset)
 
     @cached
-    def expanded(self, shape: Shape) -> "Layout":
+    def expanded(self, shape: Shape) -> "TensorLayout":
         kept = [0 if size == 1 else stride for size, stride in self._axes()]
         return strided(shape, (0,) * (len(shape) - len(kept)) + tuple(kept), self.offset)
 
     @cached
-    def reshaped(self, shape: Shape) -> "Layout | None":
+    def reshaped(self, shape: Shape) -> "TensorLayout | None":
         """Return the layout of a view with this shape, or None if no strides can describe it.
 
         That happens when it would merge axes whose elements are not evenly spaced in memory.
@@ -100,16 +100,16 @@ class Layout(NamedTuple):
 
 
 @cached
-def dense(shape: Shape) -> Layout:
+def dense(shape: Shape) -> TensorLayout:
     """Return the layout of a new tensor: row-major, with no gaps."""
     strides = [math.prod([size or 1 for size in shape[dim + 1 :]]) for dim in range(len(shape))]
-    return Layout(shape, tuple(strides), 0, math.prod(shape), True)
+    return TensorLayout(shape, tuple(strides), 0, math.prod(shape), True)
 
 
 @cached
-def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> Layout:
+def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> TensorLayout:
     """Return a layout with these strides, having worked out whether it is contiguous."""
     usual = dense(shape)
     axes = zip(shape, strides, usual.strides, strict=True)
     in_order = all(stride == wanted or size == 1 for size, stride, wanted in axes)
-    return Layout(shape, strides, offset, usual.numel, in_order or not usual.numel)
+    return TensorLayout(shape, strides, offset, usual.numel, in_order or not usual.numel)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from simulators.errors import InvalidOperation
-from simulators.tensors.layout import Layout
+from simulators.tensors.layout import TensorLayout
 from simulators.tensors.storage import Storage
 from simulators.tensors.tensor import Tensor
 
@@ -20,7 +20,7 @@ class Copy:
     alone: bool = False  # no other copy is fresh, so a write here misleads nobody
     dropped: bool = False
 
-    def lend(self, layout: Layout, may_write: bool) -> Tensor:
+    def lend(self, layout: TensorLayout, may_write: bool) -> Tensor:
         """Return a tensor on this copy's memory that checks its freshness at each use."""
         return Tensor(Lease(self, may_write), layout, self.values._writes)
 
@@ -50,7 +50,7 @@ class Lease(Storage):
     def __reduce__(self) -> tuple[Any, ...]:
         return Lease, (self._copy, self._may_write)
 
-    def read(self, layout: Layout) -> Any:
+    def read(self, layout: TensorLayout) -> Any:
         self._check_fresh()
         array = super().read(layout)
         if isinstance(array, np.ndarray) and not (self._may_write and self._copy.alone):

@@ -12,7 +12,7 @@ from simulators.errors import AllocationError, DataError, Poisoned
 from simulators.tensors import gpu
 from simulators.tensors.devices import Device
 from simulators.tensors.dtypes import DType
-from simulators.tensors.layout import Layout
+from simulators.tensors.layout import TensorLayout
 from simulators.tensors.memory import Allocation, Role, role_of_new
 from simulators.tensors.shapes import Shape
 from simulators.warnings import ReadInFlight
@@ -81,7 +81,7 @@ class Storage:
         elif role > self.block.entry.role:
             self.block.entry.role = role
 
-    def read(self, layout: Layout) -> Any:
+    def read(self, layout: TensorLayout) -> Any:
         """Return the elements as a view of the array, or None on "meta".
 
         It raises if any of them is poisoned, and warns if an async call has yet to fill them in.
@@ -97,7 +97,7 @@ class Storage:
                 warn_of_early_read(watch.filled_by)
         return self.view(layout)
 
-    def write(self, layout: Layout) -> Any:
+    def write(self, layout: TensorLayout) -> Any:
         """Return the elements as a view, for a caller that is about to set every one of them."""
         self.own()
         for watch in self.watches:
@@ -123,7 +123,7 @@ class Storage:
                 None,
             )
 
-    def view(self, layout: Layout) -> Any:
+    def view(self, layout: TensorLayout) -> Any:
         """Return the elements as a view of the array, with no checks."""
         flat = self.array
         if flat is None:

@@ -20,7 +20,7 @@ from simulators.errors import (
 from simulators.tensors import dtypes, keywords, shapes
 from simulators.tensors.devices import Device
 from simulators.tensors.dtypes import DType
-from simulators.tensors.layout import Layout
+from simulators.tensors.layout import TensorLayout
 from simulators.tensors.memory import Role
 from simulators.tensors.methods import TensorMethods
 from simulators.tensors.shapes import Shape
@@ -83,7 +83,7 @@ class Tensor(TensorMethods):
         if not isinstance(storage, Storage):
             raise TypeError("To make a tensor, write sim.tensor(data) or sim.zeros(shape).")
         self._storage = storage
-        self._layout: Layout = layout
+        self._layout: TensorLayout = layout
         self._writes: list[int] = writes or [0]  # one count for a tensor and all of its views
 
     @property

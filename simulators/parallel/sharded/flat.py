@@ -13,7 +13,7 @@ from simulators.parallel.pieces import Piece, piece_of
 from simulators.parallel.replicas import Group
 from simulators.tensors.devices import Device
 from simulators.tensors.dtypes import DType, float32
-from simulators.tensors.layout import Layout, dense
+from simulators.tensors.layout import TensorLayout, dense
 from simulators.tensors.memory import Role, allocating
 from simulators.tensors.ops.joining import cat
 from simulators.tensors.parts import SHARD, mark_part
@@ -291,7 +291,7 @@ class _GatherOnUseStorage(Storage):
         self.poisoned, self.watches, self._role = (), (), Role.PARAMETERS
         self._memory = weakref.WeakMethod(memory)
 
-    def view(self, layout: Layout) -> Any:
+    def view(self, layout: TensorLayout) -> Any:
         """Gather the parameters if need be, and return the values in this layout."""
         if (memory := self._memory()) is None:
             raise InvalidOperation(

@@ -12,7 +12,7 @@ from simulators.tensors import devices, dtypes, gpu, shapes
 from simulators.tensors.devices import DeviceLike
 from simulators.tensors.dtypes import DType, float32, int64
 from simulators.tensors.execute import Kernel, compute
-from simulators.tensors.layout import Layout, strided
+from simulators.tensors.layout import TensorLayout, strided
 from simulators.tensors.storage import Storage, moved
 from simulators.tensors.tensor import Tensor, method, named, public
 
@@ -125,7 +125,7 @@ def as_tensor(data: Any, dtype: Any = None, device: DeviceLike = None) -> Tensor
     return Tensor(storage, layout)
 
 
-def _underlying(array: Any, layout: Layout) -> Any:
+def _underlying(array: Any, layout: TensorLayout) -> Any:
     """Return the flat memory of an array, from its first element to its last."""
     size = len(layout.span)
     if gpu.is_array(array):

@@ -20,7 +20,7 @@ from simulators.errors import (
 from simulators.tensors import dtypes, gpu, shapes
 from simulators.tensors.execute import compute, readable, update
 from simulators.tensors.graph import check_writable, is_tracked, overwritten, track
-from simulators.tensors.layout import Layout, strided
+from simulators.tensors.layout import TensorLayout, strided
 from simulators.tensors.ops.copying import apart
 from simulators.tensors.ops.creation import as_array, operands, tensor
 from simulators.tensors.ops.views import part
@@ -176,7 +176,7 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
     return x if whole else part("slice", x, layout, tuple(plain)), indices
 
 
-def _picked(layout: Layout, dim: int, item: Any) -> Layout:
+def _picked(layout: TensorLayout, dim: int, item: Any) -> TensorLayout:
     if item is None:
         shape, strides = ((*part[:dim], 1, *part[dim:]) for part in layout[:2])
         return strided(shapes.sizes(shape), strides, layout.offset)

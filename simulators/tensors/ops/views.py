@@ -16,7 +16,7 @@ from simulators.errors import (
 )
 from simulators.tensors import graph, shapes
 from simulators.tensors.graph import Gradients
-from simulators.tensors.layout import Layout
+from simulators.tensors.layout import TensorLayout
 from simulators.tensors.ops.copying import clone
 from simulators.tensors.ops.joining import cat
 from simulators.tensors.shapes import Dims, axis, replaced
@@ -62,11 +62,11 @@ def reshape(x: Tensor, *shape: Any) -> Tensor:
     return _viewed(x, layout) if layout else view(clone(x), *shape)
 
 
-def _reshaped(x: Tensor, shape: Sequence[Any]) -> Layout | None:
+def _reshaped(x: Tensor, shape: Sequence[Any]) -> TensorLayout | None:
     return x._layout.reshaped(shapes.reshaped(x._layout.shape, shape))
 
 
-def _viewed(x: Tensor, layout: Layout) -> Tensor:
+def _viewed(x: Tensor, layout: TensorLayout) -> Tensor:
     old = x._layout.shape
     return graph.view("view", x, layout, lambda g: reshape(g, old))
 
@@ -200,7 +200,7 @@ def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return part("slice", x, layout, (*[slice(None)] * dim, picked))
 
 
-def part(name: str, x: Tensor, layout: Layout, key: tuple[Any, ...]) -> Tensor:
+def part(name: str, x: Tensor, layout: TensorLayout, key: tuple[Any, ...]) -> Tensor:
     """Return the view `x[key]`, for a caller that has already worked out its layout."""
     shape = x.shape
 
