@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import simulators as sim
 from simulators.hardware import GPUS
-from simulators.planning import Layout, Transformer
+from simulators.planning import Layout, Transformer, simulate_step
 
 FOLDER = Path(os.environ.get("COLLECTIVE_LAB_DATA", Path(__file__).parents[2] / "shared/data"))
 TABLE = FOLDER / "steps/steps.csv"
@@ -42,6 +42,26 @@ class PublishedStep(NamedTuple):
     seconds: float
     peak_memory: float | None
     has_optimizer: bool
+
+    def predict(self, shortens=False):
+        """Return the simulated seconds and peak bytes.
+
+        Once a pipeline is full, each further micro-batch adds the same time. So `shortens` runs two
+        short steps and extends the line through them, which is several times quicker.
+        """
+        layout, gpus = self.layout, self.topology.world_size
+        wanted, few = layout.micro_batches(gpus), layout.pp
+        if not shortens or wanted <= 3 * few:
+            return self._simulate(wanted)
+        (first, _), (second, memory) = self._simulate(few), self._simulate(2 * few)
+        return first + (second - first) * (wanted / few - 1), memory
+
+    def _simulate(self, micro_batches):
+        layout = self.layout
+        batch = micro_batches * layout.micro_batch * layout.replicas(self.topology.world_size)
+        step = simulate_step(self.model, replace(layout, global_batch=batch), self.topology)
+        left_out = 0 if self.has_optimizer else step.time["optimizer"]
+        return step.seconds - left_out, step.peak_memory
 
 
 def read():

@@ -8,13 +8,11 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from lab.cli import bench, fitting, jobs, launchers, lessons, mpiexec
-from lab.cli.arguments import in_flags
+from lab.cli import bench, fitting, jobs, launchers, lessons, mpiexec, plan
+from lab.cli.arguments import add_machine, count, in_flags
 from simulators.calibration.nccl_rows import ITEM_SIZES
 from simulators.collectives.kinds import KINDS
 from simulators.errors import SimulatorError
-from simulators.hardware import GPUS
-from simulators.network.presets import PRESETS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -91,6 +89,8 @@ def _parser() -> argparse.ArgumentParser:
     launchers.add_python(commands.add_parser("python", help=summary, allow_abbrev=False))
     summary = "run an mpi4py program on simulated ranks, with no MPI"
     mpiexec.add_arguments(commands.add_parser("mpiexec", help=summary, allow_abbrev=False))
+    summary = "find the fastest layouts in which a model fits on a cluster"
+    plan.add_arguments(commands.add_parser("plan", help=summary, allow_abbrev=False))
     summary = "fit a topology to logs of nccl-tests"
     _add_calibrate(commands.add_parser("calibrate", help=summary, allow_abbrev=False))
     summary = "print the table that nccl-tests would, from the simulator"
@@ -107,37 +107,22 @@ def _add_calibrate(command: argparse.ArgumentParser) -> None:
     each: dict[str, Any] = {"action": "append", "default": []}
     how = "for logs that do not show theirs: once for all, or once for each log"
     add("--collective", metavar="NAME", help=how, **each)
-    add("--world-size", metavar="N", type=_count, help=how, **each)
-    add("--gpus-per-node", metavar="N", type=_count, help="for logs with no device list")
-    _add_machine(command, None, "one switch, and a NIC for each GPU")
+    add("--world-size", metavar="N", type=count, help=how, **each)
+    add("--gpus-per-node", metavar="N", type=count, help="for logs with no device list")
+    add_machine(command, None, "one switch, and a NIC for each GPU")
 
 
 def _add_bench(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=bench.bench)
     add = command.add_argument
     add("collective", help=f"{', '.join(KINDS)}, or the name of its test")
-    _add_machine(command, "dgx-a100", "%(default)s")
-    add("--nodes", metavar="N", type=_count, help="(as in the topology)")
-    add("--gpus-per-node", metavar="N", type=_count, help="(as in the topology)")
+    add_machine(command, "dgx-a100", "%(default)s")
+    add("--nodes", metavar="N", type=count, help="(as in the topology)")
+    add("--gpus-per-node", metavar="N", type=count, help="(as in the topology)")
     size: dict[str, Any] = {"metavar": "SIZE", "type": bench.size}
     add("-b", "--minbytes", default="8", help="K, M and G are powers of 1,024 (8)", **size)
     add("-e", "--maxbytes", default="8G", help="(%(default)s)", **size)
-    factor = partial(_count, least=2)
+    factor = partial(count, least=2)
     add("-f", "--stepfactor", metavar="N", type=factor, default=2, help="between sizes (2)")
     add("-d", "--datatype", metavar="TYPE", choices=ITEM_SIZES, default="float", help="(float)")
     add("--algorithm", metavar="NAME", default="auto", help="(%(default)s)")
-
-
-def _add_machine(command: argparse.ArgumentParser, topology: str | None, default: str) -> None:
-    add, matrix = command.add_argument, "the output of nvidia-smi topo -m"
-    names = f"{', '.join(PRESETS)}, a TOML file, or a file with {matrix}"
-    add("--topology", metavar="NAME_OR_FILE", default=topology, help=f"{names} ({default})")
-    add("--gpu", metavar="NAME", help=", ".join(GPUS))
-    add("--nics-per-node", metavar="N", type=_count, help="how many are in use")
-    add("--nic-bandwidth", metavar="RATE", help=f"such as '400 Gb/s', for {matrix}")
-
-
-def _count(text: str, least: int = 1) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"give a whole number from {least} up, not {text!r}")
-    return int(text)

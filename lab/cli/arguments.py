@@ -1,13 +1,14 @@
 """What the commands do alike with their arguments: find a topology, check a path, name a flag."""
 
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from simulators import Topology, fileio, phrases
 from simulators.errors import FileError, TopologyError
+from simulators.hardware import GPUS
 from simulators.network.presets import PRESETS
 
 # The library's advice is for Python. These say the same to someone in a shell.
@@ -55,6 +56,23 @@ def topology_file(name: str, known: Iterable[str]) -> str:
         f"There is no topology {name!r}. {phrases.choices(name, known)} Or give --topology a TOML "
         "file, or one with the output of `nvidia-smi topo -m`."
     )
+
+
+def add_machine(command: ArgumentParser, topology: str | None, default: str) -> None:
+    """Add the options that `machine` reads."""
+    add, matrix = command.add_argument, "the output of nvidia-smi topo -m"
+    names = f"{', '.join(PRESETS)}, a TOML file, or a file with {matrix}"
+    add("--topology", metavar="NAME_OR_FILE", default=topology, help=f"{names} ({default})")
+    add("--gpu", metavar="NAME", help=", ".join(GPUS))
+    add("--nics-per-node", metavar="N", type=count, help="how many are in use")
+    add("--nic-bandwidth", metavar="RATE", help=f"such as '400 Gb/s', for {matrix}")
+
+
+def count(text: str, least: int = 1) -> int:
+    """Parse a whole number."""
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"give a whole number from {least} up, not {text!r}")
+    return int(text)
 
 
 def machine(options: Namespace) -> Topology:

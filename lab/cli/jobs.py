@@ -35,6 +35,12 @@ def add_options(command: ArgumentParser, op_costs: str) -> None:
     add("--seed", type=int, default=0)
     add("--timeout", default="600 s", help="for one call, in simulated time (%(default)s)")
     add("--wall-timeout", help="for the whole run, in real time, such as '2 min'")
+    add_outputs(command)
+
+
+def add_outputs(command: ArgumentParser) -> None:
+    """Add the options that name the files for `write_files`."""
+    add = command.add_argument
     add("--html", metavar="FILE", help="write the dashboard as one page that works offline")
     add("--save", metavar="FILE", help="write the run, for sim.load_run")
     add("--chrome-trace", metavar="FILE", help="write JSON for Perfetto")
@@ -98,6 +104,7 @@ def start(job: Callable[..., sim.Run], network: sim.Topology, options: Namespace
 def check_outputs(options: Namespace) -> None:
     """Raise now if a file that is to be written at the end could not be."""
     inputs = {getattr(options, "script", None): "the script", options.topology: "the topology"}
+    inputs[getattr(options, "model", None)] = "the model"
     for flag in ("html", "save", "chrome-trace"):
         if path := getattr(options, flag.replace("-", "_")):
             check_output(path, f"--{flag}", inputs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from simulators.collectives.timing import CollectiveSchedule, RoundIndex
 from simulators.engine.clock import Clock, Event, Priority
@@ -38,6 +39,7 @@ class Network:
         self._clock = clock
         self._group_on: dict[int, ContentionGroup] = {}  # by link
         self._group_of: dict[Flow, ContentionGroup] = {}
+        self._remembered_rates = lru_cache(256)(fair_rates)  # the same few loads meet in each round
 
     @property
     def is_idle(self) -> bool:
@@ -135,7 +137,8 @@ class Network:
             self._schedule_step(group, now + max(0.0, flow.end - progress))
         else:
             if draining := [flow for flow in group.flows if flow.draining]:
-                rates = fair_rates([flow.load for flow in draining])
+                share = self._remembered_rates if len(draining) < LARGE_GROUP else fair_rates
+                rates = share(tuple(flow.load for flow in draining))
                 for flow, rate in zip(draining, rates, strict=True):
                     bytes_left = (flow.due - now) * flow.rate
                     flow.due, flow.rate = now + bytes_left / rate, rate

@@ -14,9 +14,10 @@ from simulators.planning.layout import Layout, problems_of
 from simulators.planning.prediction import Prediction, check_types, simulate_step
 from simulators.planning.screening import RoughCosts, Screening
 from simulators.planning.transformer import Transformer, positive
+from simulators.trace.summary import Text
 from simulators.units import show_seconds, show_size
 
-SHORTEST_PIECE = 4096  # tokens. Context parallelism is not tried with fewer on a rank.
+SHORTEST_PIECE = 8192  # tokens. Context parallelism is not tried with fewer on a rank.
 MOST_TRIES = 3  # in one family, if the estimates promise a fit that the simulations deny
 
 
@@ -32,9 +33,14 @@ class Ranking(list[Prediction]):
     nearest: Prediction | None = None
 
     def __repr__(self) -> str:
-        if not self:
-            found = f"None of {phrases.counted(self.candidates, 'layout')} fits."
-            return f"{found} The nearest is this one.\n{self.nearest!r}" if self.nearest else found
+        if self:
+            return "\n".join([self.table(), *self[0].caveats()])
+        if self.candidates <= 1:
+            return "\n".join(["No layout fits.", *map(repr, filter(None, [self.nearest]))])
+        return f"None of {self.candidates:,} layouts fits. This one comes nearest.\n{self.nearest}"
+
+    def table(self) -> str:
+        """Return a row for each layout, with its time, its memory and what limits it."""
         sizes = [name for name in _COLUMNS if name not in ("cp", "ep") or _is_used(name, self)]
         head = ["", *(_COLUMNS[name] for name in sizes), "step", "MFU", "memory", "limited by"]
         rows = [
@@ -48,7 +54,7 @@ class Ranking(list[Prediction]):
             ]
             for place, each in enumerate(self, 1)
         ]
-        return "\n".join([phrases.table([head, *rows]), *self[0].caveats()])
+        return Text(phrases.table([head, *rows]))
 
 
 _COLUMNS = {name: name for name in ("tp", "pp", "cp", "ep")} | {
