@@ -14,6 +14,7 @@ from lab.widgets.views import Dashboard, MetricsView, TopologyView
 from simulators import Run, SharedTensor, Topology
 from simulators.asynchrony import Training
 from simulators.calibration.report import Report
+from simulators.planning import Prediction, Ranking
 from simulators.processes import servers
 
 
@@ -27,7 +28,8 @@ def show(thing: Any) -> None:
         thing: A `Run` gets a `Dashboard`, a `Topology` a `TopologyView`, and a `SharedTensor` a
             `SharedTensorView`. A `Training`, or a dict of them, gets a `TrainingView`. A list or
             a dict of runs gets a `MetricsView`. The report of `calibration.evaluate` is shown as
-            its table and its plot, and a view as itself.
+            its table and its plot, a `planning.Prediction` as its summary and its run's dashboard,
+            a `planning.Ranking` as its table, and a view as itself.
 
     Example:
         >>> lab.show(sim.Topology.ring(4))  # outside a notebook, a view is shown as text
@@ -35,6 +37,11 @@ def show(thing: Any) -> None:
     """
     if isinstance(thing, Report):
         _show_report(thing)
+    elif isinstance(thing, Prediction):
+        print(thing)
+        show(thing.run)
+    elif isinstance(thing, Ranking):
+        print(thing)
     else:
         display(_view_of(thing))  # type: ignore[no-untyped-call]
 
@@ -61,8 +68,8 @@ def _view_of(thing: Any) -> View:
         case list() | tuple() | dict():
             return MetricsView(thing)
     raise TypeError(
-        "lab.show takes a Run, a Topology, a SharedTensor, the report of `evaluate` or a view, "
-        f"not {type(thing).__name__}."
+        "lab.show takes a Run, a Topology, a SharedTensor, a Prediction, the report of "
+        f"`evaluate` or a view, not {type(thing).__name__}."
     )
 
 

@@ -8,11 +8,12 @@ from matplotlib.ticker import MaxNLocator
 
 from lab.plots.style import ALARM, INK, PALETTE, Folds, Options, time_range, with_units
 from lab.scenes import appearance
-from lab.scenes.memory import curve_of
+from lab.scenes.memory import curve_of, name_of
 from lab.scenes.schema.runs import MemoryScene, RefusedRequest
 from simulators.units import show_size
 
 COLOURS, REFUSED = PALETTE[:5], appearance.REFUSED_REQUEST.figure
+MOST_TICKS = 8
 ON_TOP: Options = {"clip_on": False, "zorder": 3}
 
 
@@ -39,7 +40,7 @@ def over_time(ax: Axes, scene: MemoryScene, window: tuple[float, float], folds: 
     _memory_axis(ax, scene)
     if requests := scene["requests"].get(str(rank)):
         _refused(ax, requests, scene["capacity"])
-    ax.set_ylabel(f"memory of rank {rank}")
+    ax.set_ylabel(f"memory of {name_of(scene, rank)}")
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.1)
 
 
@@ -70,7 +71,12 @@ def peaks(ax: Axes, scene: MemoryScene) -> None:
     _memory_axis(ax, scene, ticks=2)
     ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))
     ax.set(xlim=(-0.5, block * len(middles) - 0.5), ylabel="peak")
-    ax.set_xlabel("rank" if block == 1 else f"rank (the fullest of every {block})")
+    noun = "simulated rank" if scene["standsFor"] else "rank"
+    ax.set_xlabel(noun if block == 1 else f"{noun} (the fullest of every {block})")
+    if sizes := scene["standsFor"]:  # they are not evenly spaced, so each tick names its own
+        every = -(-len(middles) // MOST_TICKS)
+        names = [f"{rank}\n× {sizes[str(rank)]:,}" for rank in scene["bars"][::every]]
+        ax.set_xticks(middles[::every], names)
 
 
 def _memory_axis(ax: Axes, scene: MemoryScene, ticks: int = 5) -> None:

@@ -45,6 +45,8 @@ def diagnosis(run: Run) -> DiagnosisScene:
 
 def _box(run: Run, row: Stuck, x: float, y: float) -> DiagnosisBox:
     who, line = phrases.ranks(row.ranks), row.line or ""
+    if (everyone := sum(map(run.record.class_sizes(), row.ranks))) > len(row.ranks):
+        who += f" (for {everyone:,})"
     doing = f"in {row.doing}" if row.waiting_for else row.doing
     lines = [textwrap.shorten(who, 26, placeholder=" …")]
     lines += textwrap.wrap(doing, 32, max_lines=2, placeholder="…")
@@ -68,7 +70,7 @@ def _rows(run: Run) -> list[Stuck]:
     gone = halted(run)
     endings = phrases.grouped((ending(gone[rank]), rank) for rank in sorted(gone))
     rows = [
-        row._replace(ranks=left)
+        row._replace(ranks=left, waiting_for=_simulated(run, row.waiting_for))
         for row in run.record.stuck
         if (left := tuple(rank for rank in row.ranks if rank not in gone))
     ]
@@ -82,6 +84,11 @@ def _rows(run: Run) -> list[Stuck]:
         awaited = sorted({rank for row in rest for rank in row.waiting_for})
         rows.append(Stuck(tuple(ranks), f"{len(rest):,} other places", None, tuple(awaited)))
     return rows
+
+
+def _simulated(run: Run, ranks: tuple[int, ...]) -> tuple[int, ...]:
+    """Replace ranks by those that stand for them, since only those have boxes in a folded run."""
+    return tuple(dict.fromkeys(map(run.record.representative, ranks)))
 
 
 def _places(count: int) -> tuple[int, list[tuple[float, float]]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from lab.scenes.rank_classes import class_sizes
 from lab.scenes.schema.runs import MemoryFailure, MemoryScene, MemorySeries, RefusedRequest
 from simulators import Run
 from simulators.errors import AllocationError, DeviceError
@@ -24,7 +25,7 @@ def memory(
     """Build the memory curves within `window`, with those of the ranks `others` included.
 
     The scene opens on rank `first`, or else on a rank that ran out of memory, or else on the
-    fullest.
+    fullest. In a folded run, only the simulated ranks have curves and bars.
     """
     curves = {rank: _within(curve, window) for rank, curve in run.record.memory.items()}
     peaks = np.zeros(run.world_size, int)
@@ -36,8 +37,10 @@ def memory(
             refused[refusal.rank].append(refusal)
     if first is None:
         first = failure["rank"] if failure else min(refused, default=int(peaks.argmax()))
-    block = -(-run.world_size // MOST_BARS)
-    bars = [at + int(peaks[at : at + block].argmax()) for at in range(0, run.world_size, block)]
+    simulated, sizes = run.record.simulated(run.world_size), class_sizes(run)
+    block = -(-len(simulated) // MOST_BARS)
+    blocks = [simulated[at : at + block] for at in range(0, len(simulated), block)]
+    bars = [max(ranks, key=peaks.__getitem__) for ranks in blocks]
 
     # Ranks that run one program mostly have one curve, which is then sent once.
     distinct: dict[bytes, tuple[int, MemoryCurve]] = {}
@@ -59,8 +62,10 @@ def memory(
         "near": is_near,
         "top": max(capacity if is_near else 0, most, 1),
         "first": first,
-        "ranks": run.world_size,
+        "ranks": len(simulated),
+        "standsFor": {str(rank): sizes[rank] for rank in sorted(numbers) if sizes},
         "block": block,
+        "blockStarts": [ranks[0] for ranks in blocks],
         "bars": bars,
         "curveOf": {str(rank): numbers[rank] for rank in sorted(numbers)},
         "curves": [
@@ -75,6 +80,12 @@ def memory(
 def curve_of(scene: MemoryScene, rank: int) -> MemorySeries:
     """Return the curve of one of the scene's ranks."""
     return scene["curves"][scene["curveOf"][str(rank)]]
+
+
+def name_of(scene: MemoryScene, rank: int) -> str:
+    """Name one of the scene's ranks, with the number of ranks for which it stands."""
+    size = scene["standsFor"].get(str(rank), 1)
+    return f"rank {rank} (× {size:,})" if size > 1 else f"rank {rank}"
 
 
 def time_of_peak(scene: MemoryScene) -> float:

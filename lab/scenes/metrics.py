@@ -1,7 +1,7 @@
 """What the ranks recorded: for each name and run, the mean and range over ranks at each step."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -19,8 +19,9 @@ def metrics(runs: Mapping[str, Run], x: str) -> MetricsScene:
         by_name: dict[str, list[MetricRow]] = defaultdict(list)
         for row in run.record.metrics:
             by_name[row.name].append(row)
+        class_size = run.record.class_sizes()
         for name, rows in by_name.items():
-            charts[name].append(_series(label, number, rows))
+            charts[name].append(_series(label, number, rows, class_size))
     more = f"{MOST_CHARTS} of {len(charts)} metrics; run.metrics has them all."
     return {
         "x": x,
@@ -30,12 +31,15 @@ def metrics(runs: Mapping[str, Run], x: str) -> MetricsScene:
     }
 
 
-def _series(label: str, style: int, rows: list[MetricRow]) -> MetricSeries:
+def _series(
+    label: str, style: int, rows: list[MetricRow], class_size: Callable[[int], int]
+) -> MetricSeries:
     step, time, value = np.array([(row.step, row.time, row.value) for row in rows]).T
     steps, which = np.unique(step, return_inverse=True)
     # A long curve is thinned by merging neighbours, so that the range still shows every spike.
     point = which * min(len(steps), MOST_POINTS) // len(steps)
-    count = np.bincount(point)
+    weight = np.array([class_size(row.rank) for row in rows])
+    count = np.bincount(point, weight)
     low, high = np.full(len(count), np.inf), np.full(len(count), -np.inf)
     with np.errstate(invalid="ignore"):
         np.minimum.at(low, point, value)
@@ -44,9 +48,9 @@ def _series(label: str, style: int, rows: list[MetricRow]) -> MetricSeries:
     return {
         "label": label,
         "style": style,
-        "step": _for_json(np.bincount(point, step) / count),
-        "time": _for_json(np.bincount(point, time) / count),
-        "mean": _for_json(np.bincount(point, value) / count),
+        "step": _for_json(np.bincount(point, weight * step) / count),
+        "time": _for_json(np.bincount(point, weight * time) / count),
+        "mean": _for_json(np.bincount(point, weight * value) / count),
         "low": _for_json(low),
         "high": _for_json(high),
         "steps": len(steps),

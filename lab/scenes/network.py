@@ -16,6 +16,7 @@ from simulators.arrays import Array
 from simulators.units import show_bandwidth, show_seconds
 
 MOST_NOTES = 24
+LETTER_WIDTH = 7.8  # in pixels, of a label outside a shape
 
 
 class Drawing:
@@ -108,7 +109,10 @@ class Drawing:
                 out /= np.linalg.norm(out) or 1
                 x, y = ((shape["x"], shape["y"]) + out * (self._radius + 11)).tolist()
                 side = round(float(np.clip(2 * out[0], -1, 1)))
-                tags.append({"x": x, "y": y, "side": side, "text": f"{noun} {shape['label']}"})
+                text = f"{noun} {shape['label']}"
+                room = LETTER_WIDTH * len(text) * abs(side)  # or a long number would be cut off
+                x = min(max(x, room), self._layout.width - room)
+                tags.append({"x": x, "y": y, "side": side, "text": text})
             shape["label"] = ""
         return tags
 

@@ -19,7 +19,6 @@ from simulators import phrases
 from simulators.arrays import Array
 from simulators.collectives import Round
 from simulators.collectives.plan import COLUMNS
-from simulators.collectives.timing import vertices_of
 from simulators.network.damage import without
 from simulators.network.fabrics import Fabric
 from simulators.network.load import load_of
@@ -117,13 +116,15 @@ class _PlaybackBuilder:
         buffers = plan.kind.buffers(len(members))
         size = show_size(payload.numel * payload.itemsize / buffers)
         who = f"{members[0]} → {members[1]}" if _is_message(spec) else ""
+        others = 0 if spec.siblings is None else len(spec.siblings) - 1
+        alike = f", and {others:,} more like it" if others else ""
         grid = ChunkGrid(spec) if payload.numel else None
         grid_index = self._grid(spec, grid) if grid else None
         self._known[spec] = len(self.specs), None if grid_index is None else grid
         pipelined = self._is_pipelined(spec)
         self.specs.append(
             {
-                "what": f"{who or f'({plan.name}) on {phrases.ranks(members)}'}, {size}",
+                "what": f"{who or f'({plan.name}) on {phrases.ranks(members)}'}, {size}{alike}",
                 "ranks": list(members) if len(members) <= 64 else [],
                 "message": bool(who),
                 "empty": not payload.numel,
@@ -164,7 +165,7 @@ class _PlaybackBuilder:
     def _rounds(self, transfer: Transfer, pipelined: bool) -> list[PlaybackRound]:
         """Describe a transfer's rounds. Those from the window's start on get their moves first."""
         spec = transfer.spec
-        vertex = vertices_of(spec.plan, self._drawing.topology, spec.members)
+        groups = spec.endpoints(self._drawing.topology)
         timing = zip(spec.durations, spec.repeats, strict=True)
         rounds: list[PlaybackRound] = [
             {"duration": duration, "repeat": repeat} for duration, repeat in timing
@@ -174,18 +175,19 @@ class _PlaybackBuilder:
             over = int((transfer.round_times()[np.cumsum(spec.repeats)] <= self._since).sum())
         for index in (*range(over, len(rounds)), *range(over)):
             if self.round_budget > 0:
-                self._add_moves(rounds[index], spec, index, vertex, pipelined)
+                self._add_moves(rounds[index], spec, index, groups, pipelined)
         return rounds
 
     def _add_moves(
-        self, scene: PlaybackRound, spec: TransferSpec, index: int, vertex: Array, pipelined: bool
+        self, scene: PlaybackRound, spec: TransferSpec, index: int, groups: Array, pipelined: bool
     ) -> None:
         step, drawing = spec.plan.rounds[index], self._drawing
         nbytes = spec.payload.bytes_sent(step) / step.repeat
         if step.repeat == 1 and spec.payload.numel and not nbytes.all():  # empty chunks
             step = step.replace(**{name: getattr(step, name)[nbytes > 0] for name in COLUMNS})
             nbytes = nbytes[nbytes > 0]
-        src, dst = vertex[step.src], vertex[step.dst]
+        step, nbytes = _side_by_side(step, groups), np.tile(nbytes, len(groups))
+        src, dst = groups.ravel()[step.src], groups.ravel()[step.dst]
         fabric = without(drawing.topology.fabric, spec.cut)
         most = max(16, min(MOST_MOVES, 12_000 // len(spec.durations)))
         scene["count"], scene["bytes"] = len(step), float(nbytes.sum())
@@ -226,6 +228,15 @@ class _PlaybackBuilder:
             )
             for i, path in paths.items()
         ]
+
+
+def _side_by_side(step: Round, groups: Array) -> Round:
+    """Return the round of all sibling groups at once. Its ends are places in `groups.ravel()`."""
+    if len(groups) == 1:
+        return step
+    columns = {name: np.tile(getattr(step, name), len(groups)) for name in COLUMNS}
+    offsets = np.repeat(np.arange(0, groups.size, groups.shape[1]), len(step))
+    return step.replace(**columns | {end: columns[end] + offsets for end in ("src", "dst")})
 
 
 def _spread_out(things: Any, most: int) -> list[int]:

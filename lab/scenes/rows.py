@@ -1,14 +1,22 @@
 """Which ranks get a row in the timeline of a large run, and which rows must be labelled."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
 from lab.scenes.faults import fired_faults
+from lab.scenes.rank_classes import folding_note
 from simulators import Run, units
 from simulators.errors import InvalidRank
-from simulators.trace.activity import Interval, Stretch, most_waited_for, stretches, waits
+from simulators.trace.activity import (
+    Interval,
+    Stretch,
+    most_waited_for,
+    seconds_caused,
+    stretches,
+    waits,
+)
 from simulators.trace.record import Record
 
 FEW_RANKS, DEFAULT_ROWS, MOST_ROWS = 8, 64, 256
@@ -38,18 +46,22 @@ class Culprit(NamedTuple):
 
 
 def rows_of(run: Run, ranks: Iterable[int] | None, window: Interval) -> ChosenRows:
-    """Choose a timeline's rows: `ranks`, or else an even sample plus the stragglers."""
+    """Choose a timeline's rows: `ranks`, or else an even sample plus the stragglers.
+
+    In a folded run, only the simulated ranks have rows.
+    """
     chosen = None if ranks is None else checked_ranks(run, ranks)
-    if run.world_size <= FEW_RANKS:
-        return ChosenRows(chosen or list(range(run.world_size)), [], [], "")
+    simulated, class_size = run.record.simulated(run.world_size), run.record.class_sizes()
+    if len(simulated) <= FEW_RANKS:
+        return ChosenRows(chosen or list(simulated), [], [], folding_note(run))
     found = _waits_within(run, window)
-    stragglers = _stragglers(found, window)
+    stragglers = _stragglers(found, window, class_size)
     named = [row.ranks[0] for row in run.record.stuck[:4]]
     named += [rank for fired in fired_faults(run)[:4] for rank in fired.row.ranks[:2]]
     # With no call after it, nobody waits for the rank that is the last to finish.
     named += [max(run.record.spans, key=lambda span: span.end).rank] if run.record.spans else []
-    awaited, notes = [], []
-    if most := most_waited_for(found):
+    awaited, notes = [], [folding_note(run)]
+    if most := most_waited_for(found, class_size):
         awaited.append(most[0])
         seconds = units.show_seconds(most[1])
         notes.append(f"Most waited for: rank {most[0]}, for {seconds} over all ranks.")
@@ -58,18 +70,23 @@ def rows_of(run: Run, ranks: Iterable[int] | None, window: Interval) -> ChosenRo
             awaited.append(rank)
             notes.append(f"Rank {rank} held others up, most of all at {units.show_seconds(time)}.")
     if chosen is None:
-        sample = range(0, run.world_size, -(-run.world_size // DEFAULT_ROWS))
+        sample = simulated[:: -(-len(simulated) // DEFAULT_ROWS)]
         chosen = sorted({*sample, *awaited, *stragglers, *named})
-        if len(chosen) < run.world_size:
-            notes.append(f"{len(chosen)} of {run.world_size:,} ranks; pass ranks= for others.")
-    return ChosenRows(chosen, awaited, named, " ".join(notes))
+        if len(chosen) < len(simulated):
+            notes.append(f"{len(chosen)} of {len(simulated):,} ranks; pass ranks= for others.")
+    return ChosenRows(chosen, awaited, named, " ".join(notes).strip())
 
 
 def checked_ranks(run: Run, ranks: Iterable[int]) -> list[int]:
-    """Return the ranks that a user asked for, without repeats, or raise if they are not valid."""
+    """Return the ranks that a user asked for, without repeats, or raise if they are not valid.
+
+    In a folded run, each is replaced by the rank that stands for it.
+    """
     if not isinstance(ranks, Iterable):
         raise TypeError(f"ranks must list the ranks to show, such as range(4), not be {ranks!r}.")
-    rows = list(dict.fromkeys(units.whole(rank, "Each of ranks") for rank in ranks))
+    asked = (units.whole(rank, "Each of ranks") for rank in ranks)
+    stand_ins = (run.record.representative(r) if 0 <= r < run.world_size else r for r in asked)
+    rows = list(dict.fromkeys(stand_ins))
     if not 1 <= len(rows) <= MOST_ROWS:
         raise ValueError(f"A timeline shows 1 to {MOST_ROWS} ranks, not {len(rows):,}.")
     for rank in rows:
@@ -93,7 +110,9 @@ def _waits_within(run: Run, window: Interval) -> list[Wait]:
     ]
 
 
-def _stragglers(found: Sequence[Wait], window: Interval) -> dict[int, float | None]:
+def _stragglers(
+    found: Sequence[Wait], window: Interval, class_size: Callable[[int], int]
+) -> dict[int, float | None]:
     """Find the rank that is most to blame in each part of the window, the worst first.
 
     A total over the run would miss a rank that is slow only for a while. A rank stands out from
@@ -104,7 +123,7 @@ def _stragglers(found: Sequence[Wait], window: Interval) -> dict[int, float | No
     parts: dict[int, list[Wait]] = defaultdict(list)
     for rank, wait in found:
         parts[int(PARTS * (wait.start - first) / (last - first))].append((rank, wait))
-    culprits = [_culprit(parts[part]) for part in sorted(parts)]
+    culprits = [_culprit(parts[part], class_size) for part in sorted(parts)]
     usual = median(culprit.seconds for culprit in culprits) if culprits else 0
     repeats: Counter[int] = Counter()
     worst: dict[int, Culprit] = {}
@@ -119,11 +138,11 @@ def _stragglers(found: Sequence[Wait], window: Interval) -> dict[int, float | No
     return {rank: worst[rank].time if rank in clear else None for rank in ranks}
 
 
-def _culprit(found: Sequence[Wait]) -> Culprit:
+def _culprit(found: Sequence[Wait], class_size: Callable[[int], int]) -> Culprit:
     """Find who caused the most waiting. A rank's own waits are subtracted: it passed those on."""
     blame: dict[int, float] = defaultdict(float)
     for rank, wait in found:
-        blame[rank] += wait.end - wait.start
+        blame[rank] += seconds_caused(rank, wait, class_size)
         blame[wait.rank] -= wait.end - wait.start
     culprit, seconds = max(sorted(blame.items()), key=lambda item: item[1])
     arrivals = {wait.end for rank, wait in found if rank == culprit}

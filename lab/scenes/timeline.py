@@ -5,8 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from lab.scenes.appearance import NEVER_MERGED, STRETCHES
 from lab.scenes.faults import STOPPED_AS, FiredFault, corrupted, fired_faults, halted
 from lab.scenes.phases import NamedStretch, in_training_terms, is_training, last_bubbles
+from lab.scenes.rank_classes import class_sizes
 from lab.scenes.rows import rows_of
-from lab.scenes.schema.runs import TimelineBar, TimelineCall, TimelineHeading, TimelineScene
+from lab.scenes.schema.runs import (
+    TimelineBar,
+    TimelineCall,
+    TimelineHeading,
+    TimelineScene,
+    TotalsColumn,
+)
 from lab.scenes.time_totals import overview, totals
 from simulators import Run, units
 from simulators.trace.activity import Interval, Stretch, stretches
@@ -22,12 +29,16 @@ def timeline(
     window: Interval,
     healthy: Run | None = None,
     corrupted_at: Mapping[int, float] | None = None,
+    most_bars: int | None = None,
+    advice: str = "pass window=(start, end)",
 ) -> TimelineScene:
     """Build the timeline of `run` within `window`.
 
     If the same program's `healthy` run is given, its rows come first, and each run has a heading.
     `corrupted_at` says when each rank got corrupted numbers, if more is known than `run` tells.
+    Past `most_bars`, the bars are merged, and a note gives the `advice` on how to see the others.
     """
+    most_bars = most_bars or MOST_STRETCHES
     chosen = rows_of(run, ranks, window)
     rows: list[int | None] = []
     headings, found = [], []
@@ -41,13 +52,14 @@ def timeline(
             rows += chosen.ranks
     found.sort(key=lambda pair: pair[0].start)
     everything, notes, merged = [stretch for stretch, _ in found], [chosen.note], None
-    if len(found) > MOST_STRETCHES:
-        found, part = _within_budget(found, window, run.error is not None and window[1] >= run.time)
+    if len(found) > most_bars:
+        has_failed = run.error is not None and window[1] >= run.time
+        found, part = _within_budget(found, most_bars, window, has_failed)
         merged = overview(everything, KINDS, window, part)
         notes.append(
             "Bars are merged into columns, with a height for each kind's share of the time. Zoom "
-            f"in from {' to '.join(map(units.show_seconds, part))} for single bars, or pass "
-            "window=(start, end) for another part."
+            f"in from {' to '.join(map(units.show_seconds, part))} for single bars, or "
+            f"{advice} for another part."
         )
 
     texts: dict[str | None, int] = {}
@@ -91,7 +103,7 @@ def timeline(
         "named": [row_of[rank] for rank in chosen.named if rank in row_of],
         "start": window[0],
         "end": window[1],
-        "totals": totals(everything, rows, window),
+        "totals": [*_class_column(run, rows), *totals(everything, rows, window)],
         "overview": merged,
         "stretches": bars,
         "calls": details,
@@ -102,16 +114,24 @@ def timeline(
     }
 
 
+def _class_column(run: Run, rows: list[int | None]) -> list[TotalsColumn]:
+    """Return the column that says for how many ranks each row stands, if the run is folded."""
+    if not (sizes := class_sizes(run)):
+        return []
+    texts = ["" if rank is None else f"× {sizes[rank]:,}" for rank in rows]
+    return [{"heading": "ranks", "texts": texts}]
+
+
 def _within_budget(
-    found: list[NamedStretch], window: Interval, has_failed: bool
+    found: list[NamedStretch], most: int, window: Interval, has_failed: bool
 ) -> tuple[list[NamedStretch], Interval]:
     """Keep the first stretches, or the last before a failure. Also return the time they cover."""
     if has_failed:
-        edge = sorted(stretch.end for stretch, _ in found)[-MOST_STRETCHES - 1]
+        edge = sorted(stretch.end for stretch, _ in found)[-most - 1]
         kept, part = [s.end > edge for s, _ in found], (edge, window[1])
     else:
-        edge = found[MOST_STRETCHES][0].start
-        kept, part = [i < MOST_STRETCHES for i in range(len(found))], (window[0], edge)
+        edge = found[most][0].start
+        kept, part = [i < most for i in range(len(found))], (window[0], edge)
     pairs = zip(found, kept, strict=True)
     return [named for named, keep in pairs if keep or named[0].activity in NEVER_MERGED], part
 

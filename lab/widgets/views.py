@@ -13,10 +13,11 @@ from lab.scenes import faults
 from lab.scenes.appearance import NO_METRICS
 from lab.scenes.diagnosis import diagnosis
 from lab.scenes.layouts import WIDTH
-from lab.scenes.memory import memory, time_of_peak
+from lab.scenes.memory import memory, name_of, time_of_peak
 from lab.scenes.metrics import metrics
 from lab.scenes.network import Drawing
 from lab.scenes.playback import playback
+from lab.scenes.rank_classes import class_stretches
 from lab.scenes.rows import checked_ranks
 from lab.scenes.schema import Scene
 from lab.scenes.schema.runs import TimelineScene
@@ -90,6 +91,9 @@ class TrafficView(View):
 
     The matrix has the bytes that went from rank to rank, in 32 blocks a side past 64 ranks. A note
     gives the bytes that went to or from a switch. The busiest links are listed beside it.
+
+    In a folded run, the chunks, the loads and the totals are those of all ranks. The grid shows the
+    one group that was simulated.
 
     Play, step by a round, drag the slider, or go to a transfer. On the slider, the arrow keys step
     and Space plays. Playing gives every round and every gap the same time on screen, while the
@@ -191,6 +195,9 @@ class TimelineView(View):
     Click a bar for its call, bytes, algorithm and line, and for whom it waited. Drag, or hold Ctrl
     and turn the wheel, to zoom. The arrow keys move between bars, + and - zoom, and 0 shows all.
 
+    A folded run has a row for each simulated rank, and the column "ranks" says for how many ranks
+    it stands. Any other rank is shown by the row that stands for it.
+
     Args:
         ranks: The ranks to show, up to 256. The default is about 64, evenly spaced, and those
             that held others up. The rank that was most waited for has a coloured label.
@@ -283,7 +290,8 @@ class MemoryView(View):
 
     Click the chart to go to that time, or a bar to select its rank. Past 64 ranks, a bar is the
     fullest of its neighbours, and only the ranks of the bars have curves. All curves but the first
-    are thinned to about 16,000 points together, and keep their peaks.
+    are thinned to about 16,000 points together, and keep their peaks. In a folded run, only the
+    simulated ranks have curves and bars, and "× 8" means that one stands for 8 ranks.
 
     Args:
         rank: The rank at whose peak the view opens. The default is one that ran out of memory,
@@ -321,8 +329,8 @@ class MemoryView(View):
         parts = zip(scene["categories"], held, strict=True)
         lines = [f"{name}: {units.show_size(n)}" for name, n in parts if n]
         lines += [last["text"] for last in scene["requests"].get(str(scene["first"]), [])[-1:]]
-        peak = units.show_size(sum(held))
-        return f"<MemoryView: rank {scene['first']} peaks at {peak}>{phrases.bullets(lines)}"
+        rank, peak = name_of(scene, scene["first"]), units.show_size(sum(held))
+        return f"<MemoryView: {rank} peaks at {peak}>{phrases.bullets(lines)}"
 
 
 class DiagnosisView(View):
@@ -472,6 +480,7 @@ def _scene(run: Run, window: Window) -> Scene:
         "title": title,
         "window": limits,
         "folds": faults.folds([run], limits),
+        "classes": class_stretches(run),
         "faults": faults.story(run),
     }
 

@@ -1,7 +1,7 @@
 """What each rank was doing at each moment: computing, communicating or waiting."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from simulators.trace.record import CallRow, Record
@@ -54,11 +54,21 @@ def waits(found: Iterable[Stretch]) -> Iterator[tuple[int, Stretch]]:
             yield stretch.call.waited_for, stretch
 
 
-def most_waited_for(found: Iterable[tuple[int, Stretch]]) -> tuple[int, float] | None:
+def seconds_caused(rank: int, wait: Stretch, class_size: Callable[[int], int]) -> float:
+    """Return how much waiting `rank` caused with one of the `waits`.
+
+    In a folded run, a whole class waits, and the ranks of the awaited class share the blame.
+    """
+    return (wait.end - wait.start) * (class_size(wait.rank) / class_size(rank))
+
+
+def most_waited_for(
+    found: Iterable[tuple[int, Stretch]], class_size: Callable[[int], int]
+) -> tuple[int, float] | None:
     """Return the rank that caused the most of these `waits`, and their total seconds."""
     caused: dict[int, float] = defaultdict(float)
     for rank, stretch in found:
-        caused[rank] += stretch.end - stretch.start
+        caused[rank] += seconds_caused(rank, stretch, class_size)
     return max(sorted(caused.items()), key=lambda item: item[1], default=None)
 
 

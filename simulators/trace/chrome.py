@@ -36,9 +36,11 @@ def _events(record: Record, ranks: int) -> Iterator[dict[str, Any]]:
         for time, held in zip(curve.times.tolist(), curve.held.tolist(), strict=True):
             counter = {"ph": "C", "name": "memory", "pid": rank, "ts": time * 1e6}
             yield counter | {"args": dict(zip(CATEGORIES, held, strict=True))}
-    for rank in range(ranks):
+    class_size = record.class_sizes()
+    for rank in record.simulated(ranks):
         about = {"ph": "M", "pid": rank, "tid": 0}
-        yield about | {"name": "process_name", "args": {"name": f"rank {rank}"}}
+        stands_for = f" (stands for {class_size(rank):,} ranks)" * (class_size(rank) > 1)
+        yield about | {"name": "process_name", "args": {"name": f"rank {rank}{stands_for}"}}
         yield about | {"name": "process_sort_index", "args": {"sort_index": rank}}
         for track in range(1 + len(busy_until[rank])):
             name = f"async {track}" if track else "program"

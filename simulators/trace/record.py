@@ -11,7 +11,8 @@ import numpy as np
 from simulators.arrays import Array
 from simulators.collectives.payload import Payload
 from simulators.collectives.plan import Plan, Round
-from simulators.collectives.timing import CollectiveSchedule
+from simulators.collectives.timing import CollectiveSchedule, vertices_of
+from simulators.network.topology import Topology
 from simulators.tensors.memory import CATEGORIES
 
 MEMORY_POINTS = 1000
@@ -144,6 +145,12 @@ class TransferSpec:
         times = timed.durations, timed.repeats
         return cls(timed.plan, timed.members, timed.payload, *times, timed.cut, timed.siblings)
 
+    def endpoints(self, topology: Topology) -> Array:
+        """Return the vertices of the plan's endpoints, with a row for each group that ran it."""
+        if self.siblings is not None:
+            return self.siblings
+        return vertices_of(self.plan, topology, self.members)[None]
+
 
 class Sample(NamedTuple):
     """The inputs of a small transfer, end to end, so that a view can replay the numbers."""
@@ -230,6 +237,14 @@ class Record:
         """Return a function that says for how many ranks the rows of a simulated rank stand."""
         sizes = Counter(self.representatives)
         return lambda rank: sizes.get(rank, 1)
+
+    def simulated(self, world_size: int) -> Sequence[int]:
+        """Return the ranks that have rows, in order. Unless the run is folded, that is all."""
+        return sorted(set(self.representatives)) or range(world_size)
+
+    def representative(self, rank: int) -> int:
+        """Return the rank that was simulated in place of this one, which may be itself."""
+        return self.representatives[rank] if self.representatives else rank
 
     def close(self, time: float) -> None:
         """Order the rows by simulated time, and forget what ranks that ran ahead did after it."""

@@ -390,7 +390,8 @@ class Run:
 
         Each rank is a process. Its "program" track has the spans, compute, waits and blocking
         calls, and async calls lie on tracks of their own. Memory and finite metrics are counters,
-        and faults are instants. A slice's arguments are its row in the table.
+        and faults are instants. A slice's arguments are its row in the table. In a folded run, only
+        the simulated ranks are there, and their names say for how many ranks they stand.
         """
         fileio.write(path, chrome.to_json(self.record, self.world_size))
 

@@ -46,7 +46,7 @@ def _time_spent(record: Record, ranks: int) -> list[str]:
     spent["waiting"] = _notable(spent["waiting"])
     parts = ", ".join(f"{name} {show_seconds(total / ranks)}" for name, total in spent.items())
     lines = [f"The average rank: {parts}"]
-    if (worst := most_waited_for(waits(found))) and _notable(worst[1]):
+    if (worst := most_waited_for(waits(found), class_size)) and _notable(worst[1]):
         lines.append(f"Most waited for: rank {worst[0]}, for {show_seconds(worst[1])} in all")
     return lines
 
@@ -114,7 +114,10 @@ def _metrics(record: Record) -> list[str]:
     last: dict[str, dict[int, float]] = defaultdict(dict)
     for row in record.metrics:
         last[row.name][row.rank] = row.value
-    rows = [(name, f"{sum(v.values()) / len(v):.3g}") for name, v in last.items()][:MOST_ROWS]
+    class_size, rows = record.class_sizes(), []
+    for name, values in list(last.items())[:MOST_ROWS]:
+        total = sum(value * class_size(rank) for rank, value in values.items())
+        rows.append((name, f"{total / sum(map(class_size, values)):.3g}"))
     return ["", phrases.table([("metric", "last value, mean of ranks"), *rows])] if rows else []
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from simulators.arrays import Array
-from simulators.collectives.timing import vertices_of
 from simulators.network.damage import without
 from simulators.network.load import load_of, total_by
 from simulators.network.topology import Topology
@@ -71,9 +70,7 @@ def _batches(times: Mapping[TransferSpec, int], topology: Topology) -> Iterator[
     """Yield arrays with four rows: source vertex, destination vertex, channel and bytes."""
     batch, length = [], 0
     for spec, count in times.items():
-        groups = spec.siblings
-        if groups is None:
-            groups = vertices_of(spec.plan, topology, spec.members)[None]
+        groups = spec.endpoints(topology)
         for step in spec.plan.rounds:
             nbytes = count * spec.payload.bytes_sent(step)
             columns = groups[:, step.src], groups[:, step.dst], step.channel, nbytes

@@ -8,6 +8,7 @@ are in simulated seconds, sizes in bytes, and positions in pixels from the top l
 from typing import TypedDict
 
 from lab.scenes.schema.runs import (
+    ClassStretch,
     DiagnosisScene,
     FaultList,
     Fold,
@@ -35,6 +36,7 @@ class Scene(TypedDict, total=False):
     # What the panels of a run have in common.
     window: tuple[float, float]  # the time that the slider covers
     folds: list[Fold]
+    classes: list[ClassStretch]  # empty unless one rank was simulated in place of several
     opensAt: float  # where the slider starts, if not at the window's start
     focus: int | None  # the transfer to open at, by its `id`
     faults: FaultList

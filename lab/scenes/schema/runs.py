@@ -7,6 +7,13 @@ Fold = list[float]
 """A long wait that a time axis draws short: its start, its end, and the length that is drawn."""
 
 
+class ClassStretch(NamedTuple):
+    """Neighbouring ranks of a folded run for which one rank stands. It ends at the next one."""
+
+    first: int
+    representative: int
+
+
 class TimelineBar(NamedTuple):
     """One stretch of a rank's time. Texts are sent once, so a bar refers to them by index."""
 
@@ -41,7 +48,7 @@ class TimelineHeading(NamedTuple):
 
 
 class TotalsColumn(TypedDict):
-    """The time that each row spent on one activity."""
+    """The time that each row spent on one activity, or the number of ranks that it stands for."""
 
     heading: str
     texts: list[str]
@@ -116,8 +123,10 @@ class MemoryScene(TypedDict):
     near: bool  # whether the capacity is near enough to the peak to be drawn
     top: float  # of the scale, which all ranks share
     first: int  # the rank to open on
-    ranks: int
-    block: int  # how many ranks share a bar
+    ranks: int  # how many were simulated
+    standsFor: dict[str, int]  # in a folded run, the size of the class of each rank with a curve
+    block: int  # how many of the simulated ranks share a bar
+    blockStarts: list[int]  # the first rank of each block
     bars: list[int]  # the fullest rank of each block
     curveOf: dict[str, int]  # for a rank, an index into `curves`
     curves: list[MemorySeries]

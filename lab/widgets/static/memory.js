@@ -27,19 +27,25 @@ const curveOf = (memory, rank) => memory.curves[memory.curveOf[rank]];
 const pointAt = ({ times, peak }, time) =>
   times[peak] === time ? peak : times.findLastIndex((at, i) => at <= time || i === 0);
 
+/** A rank's number, and in a folded run the number of ranks for which it stands. */
+const numberOf = ({ standsFor }, rank) =>
+  standsFor[rank] > 1 ? `${rank} (× ${standsFor[rank].toLocaleString("en")})` : String(rank);
+
+const blockOf = (memory, rank) => memory.blockStarts.findLastIndex((first) => first <= rank);
+
 const breakdown = (memory, held) =>
   memory.categories.flatMap((name, i) => (held[i] ? `${name} ${bytes(held[i])}` : []));
 
 export function memoryPanel({ memory, timeline }, replay) {
   const [chart, now] = [html("div"), html("div", { class: "cl-now" })];
   const [summary, remark] = [html("div", { class: "cl-summary" }), html("div")];
-  const ranks = Object.keys(memory.curveOf).map((rank) => [rank, `rank ${rank}`]);
+  const ranks = Object.keys(memory.curveOf).map((rank) => [rank, `rank ${numberOf(memory, rank)}`]);
   const picker = choice("Rank", ranks, memory.first, (rank) => replay.set({ rank: Number(rank) }));
   if (timeline) chart.style.width = `${100 * shareBesideTotals(timeline)}%`; // so both line up
   let [shown, curve, cursor] = [null, null, null];
 
   replay.watch(({ time, rank: selected }) => {
-    const rank = shownFor(memory, selected);
+    const rank = shownFor(memory, replay.representative(selected));
     if (rank !== shown) {
       [shown, curve, picker.value] = [rank, curveOf(memory, rank), rank];
       const drawn = overTime(memory, rank, replay);
@@ -47,10 +53,11 @@ export function memoryPanel({ memory, timeline }, replay) {
       chart.replaceChildren(drawn.canvas);
       summary.replaceChildren(...aboutPeak(memory, rank));
     }
-    const other = selected !== null && selected !== rank;
-    remark.replaceChildren(
-      note(other && `Rank ${selected} is left out. lab.MemoryView(run, ${selected}) has it.`) || "",
-    );
+    const why =
+      replay.representative(selected) === rank
+        ? `Rank ${rank} was simulated in place of rank ${selected}.`
+        : `Rank ${selected} is left out. lab.MemoryView(run, ${selected}) has it.`;
+    remark.replaceChildren(note(selected !== null && selected !== rank && why) || "");
     cursor(time);
     const held = curve.held[pointAt(curve, time)];
     const swatch = (i) => svg("rect", { x: 14, y: 1, width: 16, height: 12, fill: colour(i) });
@@ -77,7 +84,7 @@ export function memoryPanel({ memory, timeline }, replay) {
 /** A rank whose curve was left out is shown by the fullest of its neighbours. */
 function shownFor(memory, rank) {
   if (rank === null) return memory.first;
-  return rank in memory.curveOf ? rank : memory.bars[Math.floor(rank / memory.block)];
+  return rank in memory.curveOf ? rank : memory.bars[blockOf(memory, rank)];
 }
 
 function aboutPeak(memory, rank) {
@@ -89,7 +96,7 @@ function aboutPeak(memory, rank) {
     return [`Rank ${rank} holds no tensors. Bare NumPy arrays are not counted.`, ...refused];
   const share = capacity ? ` (${percent(total / capacity)} of ${bytes(capacity)})` : "";
   return [
-    html("b", {}, `Rank ${rank} peaks at ${bytes(total)}`),
+    html("b", {}, `Rank ${numberOf(memory, rank)} peaks at ${bytes(total)}`),
     `${share} after ${seconds(times[peak])}: ${breakdown(memory, held[peak]).join(", ")}.`,
     ...refused,
   ];
@@ -189,7 +196,7 @@ function overTime(memory, rank, replay) {
 
 function peakBars(memory, replay) {
   const { left, right, top, bottom } = ACROSS;
-  const { bars, block } = memory;
+  const { bars, block, blockStarts, standsFor } = memory;
   const pitch = Math.min(60, (right - left) / bars.length);
   const frame = { ...ACROSS, right: left + pitch * bars.length };
   const { y, yTicks, limit } = memoryAxis(memory, frame, 3);
@@ -211,18 +218,20 @@ function peakBars(memory, replay) {
       parts,
       target,
     );
-    const heading = `Rank ${rank} peaks at ${bytes(sumOf(held[peak]))}`;
+    const heading = `Rank ${numberOf(memory, rank)} peaks at ${bytes(sumOf(held[peak]))}`;
     return explain(stack, () => [heading, ...breakdown(memory, held[peak]).reverse()].join("\n"));
   });
   const every = 2 ** Math.ceil(Math.log2(Math.max(1, 48 / pitch)));
-  const numbers = bars.flatMap((_, place) =>
-    place % every ? [] : label(left + (place + 0.5) * pitch, bottom + 12, String(place * block)),
+  const numbers = blockStarts.flatMap((rank, place) =>
+    place % every ? [] : label(left + (place + 0.5) * pitch, bottom + 12, String(rank)),
   );
   const chosen = svg("rect", { class: "cl-outline", y: top, width: pitch, height: bottom - top });
-  replay.watch(({ rank }) =>
-    chosen.setAttribute("x", left + pitch * Math.floor((rank ?? memory.first) / block)),
-  );
-  const caption = block > 1 ? `Peak by rank: the fullest of every ${block}` : "Peak by rank";
+  replay.watch(({ rank }) => {
+    const place = blockOf(memory, replay.representative(rank) ?? memory.first);
+    chosen.setAttribute("x", left + pitch * place);
+  });
+  const heading = `Peak by ${memory.first in standsFor ? "simulated rank" : "rank"}`;
+  const caption = block > 1 ? `${heading}: the fullest of every ${block}` : heading;
   const parts = [axes(frame, [], yTicks), stacks, numbers, limit, chosen];
   return html("div", {}, note(caption), picture(1040, bottom + 22, caption, ...parts));
 }

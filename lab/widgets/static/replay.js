@@ -37,6 +37,12 @@ export class Replay {
     this.set({ transfer: id, time: this.byId.get(id).start });
   }
 
+  /** The rank that was simulated in place of `rank`. Unless the run is folded, that is itself. */
+  representative(rank) {
+    if (rank === null) return null;
+    return this.scene.classes?.findLast(([first]) => first <= rank)?.[1] ?? rank;
+  }
+
   specOf(transfer) {
     return this.scene.playback.specs[transfer.spec];
   }
@@ -55,7 +61,7 @@ export class Replay {
     const { time, rank, transfer } = this.state;
     const chosen = this.byId.get(transfer);
     if (chosen && chosen.start <= time && time <= chosen.end) return this.position(chosen, time);
-    const involves = (position) => position.spec.ranks.includes(rank);
+    const involves = (position) => position.spec.ranks.includes(this.representative(rank));
     const found = this.moving().find(involves) ?? this.moving()[0];
     if (found) return found;
     let latest = this.transfers[0];

@@ -155,7 +155,7 @@ export function timelinePanel(scene, replay) {
 
   function mark() {
     const { time, rank } = replay.state;
-    const row = rank === null ? -1 : data.ranks.lastIndexOf(rank);
+    const row = rank === null ? -1 : data.ranks.lastIndexOf(replay.representative(rank));
     const visible = (start, end) => end >= from && start <= to;
     marks.replaceChildren(
       svg(
