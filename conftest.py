@@ -13,6 +13,7 @@ os.environ["TQDM_DISABLE"] = "1"  # whether a progress bar appears depends on th
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PYTORCH_LESSON = "17-your-own-pytorch-script.ipynb"
+SLOW_LESSONS = "18-planning-a-large-run.ipynb", "19-experts-and-long-context.ipynb"
 
 
 def pytest_configure(config):
@@ -26,6 +27,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.name in SLOW_LESSONS:
+            item.add_marker(pytest.mark.slow)
         if item.path.name == PYTORCH_LESSON or item.get_closest_marker("pytorch"):
             item.add_marker(pytest.mark.slow)
             if reason := _why_pytorch_cannot_run():

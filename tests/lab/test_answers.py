@@ -16,6 +16,7 @@ import simulators as sim
 from lab.exercises import Exercise
 from simulators import dist
 from simulators.collectives import Plan, Round
+from simulators.planning import Layout
 
 pytestmark = pytest.mark.usefixtures("one_server")
 
@@ -32,6 +33,7 @@ NAMES = {
     for name, value in vars(module).items()
     if isinstance(value, Exercise)
 }
+MARKS = {"pytorch_scripts": pytest.mark.pytorch, "large_runs": pytest.mark.slow}
 
 
 def named(value):
@@ -43,8 +45,8 @@ def named(value):
 def marked(cases):
     """Give the cases, each of which begins with its exercise, the mark of what they need."""
     for case in cases:
-        needs_pytorch = NAMES[case[0]].startswith("pytorch_scripts.")
-        yield pytest.param(*case, marks=[pytest.mark.pytorch] if needs_pytorch else [])
+        lesson = NAMES[case[0]].partition(".")[0]
+        yield pytest.param(*case, marks=MARKS.get(lesson, ()))
 
 
 @pytest.mark.parametrize("exercise", [*marked(zip(NAMES))], ids=named)
@@ -55,7 +57,14 @@ class TestEveryExercise:
 
     def test_shows_a_solution_that_can_be_pasted_into_the_lesson(self, exercise, capsys):
         exercise.show_solution()
-        lesson = {"np": np, "sim": sim, "dist": dist, "Plan": Plan, "Round": Round}
+        lesson = {
+            "np": np,
+            "sim": sim,
+            "dist": dist,
+            "Plan": Plan,
+            "Round": Round,
+            "Layout": Layout,
+        }
         exec(capsys.readouterr().out, lesson)
         if callable(exercise.solution):
             assert exercise.check(lesson[exercise.solution.__name__])
