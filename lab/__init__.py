@@ -9,6 +9,7 @@ from lab.sweeps.running import replay, sweep
 from lab.widgets.atlas import ErrorAtlas
 from lab.widgets.explorer import Explorer
 from lab.widgets.injector import FaultInjector
+from lab.widgets.planner import Planner
 from lab.widgets.shared import SharedTensorView
 from lab.widgets.strategies import StrategyComparison
 from lab.widgets.training import StaleUpdates, TrainingView
@@ -31,6 +32,7 @@ __all__ = [
     "FaultInjector",
     "MemoryView",
     "MetricsView",
+    "Planner",
     "SharedTensorView",
     "StrategyComparison",
     "StaleUpdates",

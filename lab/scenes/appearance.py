@@ -96,6 +96,17 @@ STEP_PARTS = {  # for a field of `run.step`, its name in a legend and its colour
     "exposed": (LEGENDS["exposed"], STRETCHES["exposed"].colour),
     "idle": ("idle", Colour(STRETCHES["waiting"].colour.figure, IDLE.css)),
 }
+PREDICTION_PARTS = {  # for a part of a `Prediction`'s time, its colour
+    "compute": STRETCHES["compute"].colour,
+    "recomputation": STRETCHES["recomputation"].colour,
+    "optimizer": STRETCHES["optimizer"].colour,
+    "tensor parallelism": ORANGE,
+    "context parallelism": PINK,
+    "expert parallelism": GREEN,
+    "data parallelism": ALARM,
+    "pipeline": STEP_PARTS["idle"][1],
+}
+OVERHEAD = PALETTE[-1]  # the memory that holds no tensor
 
 PUSHES = {  # the fill of a worker's bar, by how its push ended
     "accepted": Colour("#B8D7E9", _tint("accent", 35)),

@@ -87,7 +87,7 @@ class Experiment:
 
         def source(value: Any, role: str) -> str:
             """Return an expression for a value, or else a name for the user to set."""
-            if found := _literal(value) or variables.get(id(value)) or _recipe(value):
+            if found := _literal(value) or variables.get(id(value)) or topology_code(value):
                 return found
             missing.append(role)
             return role
@@ -136,7 +136,7 @@ def _literal(value: Any) -> str | None:
     return None
 
 
-def _recipe(value: Any) -> str | None:
+def topology_code(value: Any) -> str | None:
     """Return the call that makes a topology, if it is a simple one."""
     if not isinstance(value, Topology):
         return None

@@ -11,8 +11,10 @@ import simulators as sim
 from lab.examples.models import GPT_7B, GPTConfig
 from lab.examples.strategies import STRATEGIES, data_parallel
 from lab.scenes import strategy_notes
+from lab.scenes.appearance import STEP_PARTS
+from lab.scenes.comparison import MFU, TableDesign, comparison, show_mfu
 from lab.scenes.schema import Scene
-from lab.scenes.schema.tools import StrategiesScene, StrategyRow
+from lab.scenes.schema.tools import FigureColumn, StrategyRow
 from lab.scenes.timeline import timeline
 from simulators import Run, Topology, phrases
 from simulators.errors import InvalidShape
@@ -20,6 +22,7 @@ from simulators.tensors.memory import CATEGORIES
 from simulators.trace.activity import Interval
 from simulators.trace.steps import steps_by_rank
 from simulators.trace.traffic import Traffic
+from simulators.units import show_seconds, show_size
 
 MODELS = {  # 124M and 355M have the shapes of GPT-2's small and medium models
     "30M": GPTConfig(vocabulary=8192, layers=8, heads=8, width=512),
@@ -30,6 +33,16 @@ MODELS = {  # 124M and 355M have the shapes of GPT-2's small and medium models
 }
 TIMELINE_ROWS = 8
 
+DESIGN = TableDesign(
+    noun="Strategy",
+    step_name="the second step",
+    time_parts=dict(STEP_PARTS.values()),
+    memory_parts=CATEGORIES,
+    columns=[MFU, FigureColumn("Sent", "{} sent")],
+    note="In float32, with Adam. Times are the mean of the ranks, sent is by all of them in a "
+    "step, and memory is the fullest rank's. MFU is model FLOPs utilisation.",
+)
+
 CODE = Template("""\
 import simulators as sim
 from lab.examples.model_parallel import split_stages, split_tensors
@@ -39,7 +52,7 @@ from simulators import dist, nn, parallel
 
 $source
 config = GPTConfig($config)
-cluster = sim.Topology.preset($cluster, nodes=$nodes)
+cluster = sim.Topology.preset($cluster, nodes=$nodes)$advice
 run = sim.run($program, $ranks, args=$arguments, topology=cluster, device="meta")
 run.summary()""")
 
@@ -69,21 +82,23 @@ class Workload(NamedTuple):
         return f"GPT {self.model}, {tokens} a step, on {nodes} of 8 GPUs"
 
 
-def comparison(workload: Workload, rows: list[StrategyRow], selected: str) -> Scene:
+def strategies(workload: Workload, rows: list[StrategyRow], selected: int) -> Scene:
     """Build the whole scene from each strategy's row."""
-    capacity, most = workload.topology.gpu.memory, max(sum(row.get("held", [1])) for row in rows)
-    remarks = [*dict.fromkeys(row.get("remark", "") for row in rows), strategy_notes.low_mfu(rows)]
-    strategies: StrategiesScene = {
-        "rows": rows,
-        "selected": selected,
-        "categories": CATEGORIES,
-        "remarks": [remark for remark in remarks if remark],
-        "capacity": capacity,
-        "top": max(capacity, most) if capacity <= 2 * most else most,
-        "note": "In float32, with Adam. Times are the mean of the ranks, sent is by all of them in "
-        "a step, and memory is the fullest rank's. MFU is model FLOPs utilisation.",
-    }
-    return {"title": str(workload), "panels": ["strategies"], "strategies": strategies}
+    remarks = [*(row.get("remark", "") for row in rows), strategy_notes.low_mfu(rows)]
+    return comparison(str(workload), DESIGN, rows, workload.topology.gpu.memory, remarks, selected)
+
+
+def fold_of(strategy: str, workload: Workload) -> tuple[int, ...] | None:
+    """Return the `fold=` that leaves a strategy's figures as they are, if there is one."""
+    ranks = workload.topology.world_size
+    if strategy == "pipeline":  # each rank is a stage of its own
+        return None
+    if strategy == "mixed":  # in the DGX-1's mesh, some pairs have twice the bandwidth of others
+        return None if workload.cluster == "dgx-1" else (2, ranks // 4, 2)
+    if strategy == "tensor parallel":  # where the heads do not divide, the first ranks get more
+        alike = math.gcd(workload.config.heads, ranks)
+        return ranks // alike, alike
+    return 1, ranks
 
 
 @lru_cache(maxsize=16 * len(STRATEGIES))
@@ -98,7 +113,15 @@ def outcome(strategy: str, workload: Workload) -> StrategyRow:
     args, ranks = (workload.config, workload.batch, *more), topology.world_size
     scene: StrategyRow = {"name": strategy, "code": _code(strategy, workload), "refusal": None}
     try:
-        run = sim.run(program, ranks, args=args, topology=topology, device="meta", timeout=math.inf)
+        run = sim.run(
+            program,
+            ranks,
+            args=args,
+            topology=topology,
+            device="meta",
+            fold=fold_of(strategy, workload),
+            timeout=math.inf,
+        )
     except InvalidShape as error:
         return scene | {"refusal": error.message}
     assert run.step is not None
@@ -107,7 +130,7 @@ def outcome(strategy: str, workload: Workload) -> StrategyRow:
     held = _fullest(run, last_steps)
     # Each rank builds the whole model before it keeps its part, which may take more than a step.
     shortage = "out of memory" if sum(held) > gpu.memory else "out of memory at the start"
-    mfu = _model_time(workload) / ranks / run.step.time
+    mfu, sent = _model_time(workload) / ranks / run.step.time, _sent(run, last_steps)
     if strategy in ("ZeRO-1", "ZeRO-2"):
         scene["remark"] = strategy_notes.extra_shard(held)
     elif stages := {"pipeline": ranks, "mixed": 2}.get(strategy):
@@ -115,8 +138,11 @@ def outcome(strategy: str, workload: Workload) -> StrategyRow:
         scene["remark"] = strategy_notes.uneven_stages(strategy, run, last_steps, layers, stages)
     return scene | {
         "step": run.step._replace(mfu=mfu)._asdict(),
-        "mfu": strategy_notes.show_mfu(mfu),
-        "sent": _sent(run, last_steps),
+        "sent": sent,
+        "duration": show_seconds(run.step.time),
+        "times": [getattr(run.step, field) for field in STEP_PARTS],
+        "hidden": run.step.hidden,
+        "figures": [show_mfu(mfu), show_size(sent)],
         "held": held,
         "verdict": shortage if run.step.peak_memory > gpu.memory else None,
         "window": window,
@@ -165,7 +191,9 @@ def _some_ranks(ranks: int) -> list[int]:
 def _code(strategy: str, workload: Workload) -> str:
     program, more = STRATEGIES[strategy]
     sizes = ("vocabulary", "context", "layers", "heads", "width")
+    fold = fold_of(strategy, workload)
     return CODE.substitute(
+        advice=f"\n# Add fold={fold} to simulate equal ranks only once." if fold else "",
         source=inspect.getsource(program),
         config=", ".join(f"{name}={getattr(workload.config, name)}" for name in sizes),
         cluster=f'"{workload.cluster}"',

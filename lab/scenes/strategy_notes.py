@@ -2,18 +2,12 @@
 
 from collections import Counter, defaultdict
 
+from lab.scenes.comparison import LOW_MFU
 from lab.scenes.schema.tools import StrategyRow
 from simulators import Run
 from simulators.tensors.memory import CATEGORIES
 from simulators.trace.activity import Interval
 from simulators.units import show_seconds, show_size
-
-LOW_MFU = 0.01
-
-
-def show_mfu(share: float) -> str:
-    """Format MFU as a whole percentage, with more digits where that would be "0%"."""
-    return f"{100 * share:.1g}%" if share < LOW_MFU else f"{share:.0%}"
 
 
 def extra_shard(held: list[int]) -> str:

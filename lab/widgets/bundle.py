@@ -64,9 +64,6 @@ def _tables() -> str:
         "STOPPED": appearance.STOPPED,
         "NEVER_MERGED": appearance.NEVER_MERGED,
         "CALL_FIELDS": TimelineCall._fields,
-        "STEP_PARTS": [
-            (field, name, colour.css) for field, (name, colour) in appearance.STEP_PARTS.items()
-        ],
         "SHARING_BUTTONS": appearance.SHARING_BUTTONS,
         "SQUARE_SIZES": appearance.SQUARE_SIZES,
         "MOST_ARROWS": appearance.MOST_ARROWS,

@@ -1,6 +1,5 @@
 """Choose a model and a cluster, and see what each way of dividing the work would cost."""
 
-import textwrap
 from collections.abc import Iterator
 from contextvars import copy_context
 from typing import Any
@@ -8,15 +7,12 @@ from typing import Any
 import ipywidgets
 
 from lab.examples.strategies import STRATEGIES
-from lab.plots import charts
-from lab.plots import strategies as strategies_plot
-from lab.plots.style import NotebookFigure, new_figure
 from lab.progress import DELAY, progress_bar
 from lab.scenes.schema import Scene
-from lab.scenes.schema.tools import StrategyRow
-from lab.scenes.strategies import MODELS, Workload, comparison, outcome
+from lab.scenes.strategies import MODELS, Workload, outcome, strategies
+from lab.widgets.comparison import ComparisonView, TaskBar
 from lab.widgets.controls import ControlledView
-from simulators import context, phrases, units
+from simulators import context, units
 from simulators.network.presets import GPUS_PER_NODE, PRESETS, gpus_per_node
 
 OPTIONS: dict[str, list[Any]] = {
@@ -28,7 +24,7 @@ OPTIONS: dict[str, list[Any]] = {
 }
 
 
-class StrategyComparison(ControlledView):
+class StrategyComparison(ComparisonView, ControlledView):
     """A GPT's training step under seven strategies: its time, utilisation, traffic and memory.
 
     Each strategy trains the example GPT for two steps on shapes alone, in float32 with Adam and
@@ -45,8 +41,12 @@ class StrategyComparison(ControlledView):
       whole model, before a rank keeps its part, does not fit.
 
     A strategy that cannot apply says why, and notes explain where the figures differ from the
-    lessons' formulas. The wait grows with layers times ranks: about 10 s for the default, and
-    minutes for 7B on 8 nodes. The last 16 settings answer at once.
+    lessons' formulas. Ranks that do the same work are simulated once, and share a row of the
+    timeline. The wait is about 3 s for the default, and 15 s for 7B on 8 nodes. A pipeline's stages
+    all differ, so the longest wait is for 32 of them: half a minute for 7B on 4 nodes. The last 16
+    settings answer at once.
+
+    For other models, larger clusters and times to plan with, use `lab.Planner`.
 
     Args:
         model: "30M", "124M", "355M", "1.3B" or "7B" parameters.
@@ -79,11 +79,11 @@ class StrategyComparison(ControlledView):
             )
             for name, options in OPTIONS.items()
         }
-        self._strategy = _checked("strategy", strategy, list(STRATEGIES))
-        self._bar = ipywidgets.IntProgress(max=len(STRATEGIES), layout={"visibility": "hidden"})
-        self._bar.style.description_width = "initial"
+        names = list(STRATEGIES)
+        self._first_row = names.index(_checked("strategy", strategy, names))
+        self._bar = TaskBar()
         self._start(self._bar)
-        self._scene_widget.on_msg(self._chosen)
+        self._scene_widget.on_msg(self._clicked)
 
     @property
     def code(self) -> str:
@@ -91,41 +91,8 @@ class StrategyComparison(ControlledView):
 
         It uses the real GPU, so it raises `AllocationError` where the row says "out of memory".
         """
-        return self._selected()["code"]
-
-    def figure(self) -> NotebookFigure:
-        """Return the bars, and the chosen strategy's timeline, as a Matplotlib figure."""
-        selected = self._selected()
-        below = [["timeline"] * 2] if "timeline" in selected else []
-        mosaic: Any = [["time", "memory"], *below]
-        remarks = self._remarks(width=165)
-        with new_figure(11, 3.6 + 2.8 * len(below) + 0.16 * len(remarks)) as figure:
-            figure.supxlabel("\n".join(remarks), x=0.01, ha="left", size=8.5)
-            figure.suptitle(self._scene["title"])
-            axes = figure.subplot_mosaic(mosaic, height_ratios=[3, 2][: len(mosaic)])
-            strategies_plot.times(axes["time"], self._scene["strategies"])
-            strategies_plot.memory(axes["memory"], self._scene["strategies"])
-            if below:
-                charts.timeline(axes["timeline"], selected["timeline"], ())
-                axes["timeline"].set_xlabel(f"simulated time, in the second step: {self._strategy}")
-        return figure
-
-    def __repr__(self) -> str:
-        lines = [f"{row['name']}: {_summary(row)}" for row in self._scene["strategies"]["rows"]]
-        heading = f"<StrategyComparison: {self._scene['title']}>{phrases.bullets(lines)}"
-        return "\n".join([heading, *self._remarks(width=100)])
-
-    def _remarks(self, width: int) -> list[str]:
-        remarks = self._scene["strategies"]["remarks"]
-        return [line for text in remarks for line in textwrap.wrap(text, width)]
-
-    def _selected(self) -> StrategyRow:
-        rows = self._scene["strategies"]["rows"]
-        return next(row for row in rows if row["name"] == self._strategy)
-
-    def _chosen(self, _: object, message: dict[str, str], __: object) -> None:
-        """Note the row that was clicked. The page has every timeline, so nothing is redrawn."""
-        self._strategy = self._scene["strategies"]["selected"] = message["strategy"]
+        scene = self._scene["comparison"]
+        return scene["rows"][scene["selected"]]["code"]
 
     def _simulate(self) -> Scene:
         workload = Workload(**{name: control.value for name, control in self.controls.items()})
@@ -136,8 +103,10 @@ class StrategyComparison(ControlledView):
                 quietly.run(outcome, name, workload) for name in self._strategies_with_progress()
             ]
         finally:
-            self._bar.layout.visibility = "hidden"
-        return comparison(workload, rows, self._strategy)
+            self._bar("", 0, 0)
+        is_first = "_scene" not in vars(self)
+        selected = self._first_row if is_first else self._scene["comparison"]["selected"]
+        return strategies(workload, rows, selected)
 
     def _strategies_with_progress(self) -> Iterator[str]:
         """Yield the strategies, with a progress bar in the view, or at first in the cell."""
@@ -146,9 +115,8 @@ class StrategyComparison(ControlledView):
                 iterable=STRATEGIES, desc="Simulating", leave=False, delay=DELAY
             )
             return
-        self._bar.layout.visibility = "visible"
         for done, name in enumerate(STRATEGIES):
-            self._bar.value, self._bar.description = done, f"Simulating {name}"
+            self._bar(f"Simulating {name}", done, len(STRATEGIES))
             yield name
 
 
@@ -161,13 +129,3 @@ def _checked(name: str, value: Any, options: list[Any]) -> Any:
             f"{value!r:.60}. For any other, copy its `code` and change that."
         )
     return value
-
-
-def _summary(row: StrategyRow) -> str:
-    if row["refusal"]:
-        return row["refusal"]
-    step, verdict = row["step"], f" ({row['verdict']})" if row["verdict"] else ""
-    return (
-        f"{units.show_seconds(step['time'])} a step, MFU {row['mfu']}, "
-        f"{units.show_size(row['sent'])} sent, peak {units.show_size(sum(row['held']))}{verdict}"
-    )

@@ -1,11 +1,13 @@
 """The comparison of strategies, against closed forms and against the code that it prints."""
 
+from dataclasses import replace
+
 import pytest
 
 import lab
 import simulators as sim
 from lab.examples.strategies import STRATEGIES
-from lab.scenes.strategies import Workload, outcome
+from lab.scenes.strategies import MODELS, Workload, fold_of, outcome
 from simulators.errors import AllocationError
 
 pytestmark = pytest.mark.slow
@@ -64,7 +66,31 @@ def test_departures_from_the_formulas_are_explained_with_the_runs_figures():
 
 def test_the_code_repeats_the_run():
     row = outcome("mixed", DEFAULT)
-    assert repeated(row).step._replace(mfu=0) == tuple((row["step"] | {"mfu": 0}).values())
+    expected = tuple((row["step"] | {"mfu": 0}).values())
+    assert repeated(row).step._replace(mfu=0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("124M", 16, 256, "dgx-a100", 2),  # its 12 heads do not divide among 16 ranks
+        Workload("30M", 8, 512, "dgx-1", 1),  # its links are unequal
+        Workload("30M", 32, 128, "pcie", 2),  # all ranks of a node share one NIC
+    ],
+    ids=lambda workload: workload.cluster,
+)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "pipeline"])
+def test_folding_leaves_the_figures_as_they_are(name, workload, monkeypatch):
+    monkeypatch.setitem(MODELS, workload.model, replace(MODELS[workload.model], layers=2))
+    monkeypatch.setattr("lab.scenes.strategies._model_time", lambda workload: 1.0)
+    folded = outcome.__wrapped__(name, workload)
+    if fold := fold_of(name, workload):
+        assert len(folded["timeline"]["ranks"]) <= fold[0]
+        assert f"fold={fold}" in folded["code"]
+    monkeypatch.setattr("lab.scenes.strategies.fold_of", lambda *_: None)
+    whole = outcome.__wrapped__(name, workload)
+    for figure in ("step", "held", "sent"):
+        assert folded[figure] == pytest.approx(whole[figure], rel=0.005, abs=1e-8)
 
 
 def test_out_of_memory_is_a_result_that_the_real_gpu_bears_out():

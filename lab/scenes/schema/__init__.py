@@ -19,9 +19,9 @@ from lab.scenes.schema.runs import (
 )
 from lab.scenes.schema.tools import (
     AtlasScene,
+    ComparisonScene,
     CostsScene,
     SharingScene,
-    StrategiesScene,
     TrainingScene,
 )
 from lab.scenes.schema.traffic import FaultTargets, NetworkScene, Playback, TrafficTotals
@@ -50,9 +50,9 @@ class Scene(TypedDict, total=False):
     diagnosis: DiagnosisScene
 
     atlas: AtlasScene
+    comparison: ComparisonScene
     costs: CostsScene
     sharing: SharingScene
-    strategies: StrategiesScene
     training: TrainingScene
 
     # The fault injector's parts.

@@ -1,4 +1,4 @@
-"""The parts of a scene for the explorer, shared tensors, the atlas, training and strategies."""
+"""The parts of a scene for the explorer, shared tensors, the atlas, training and comparisons."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, TypedDict
@@ -150,29 +150,58 @@ class TrainingScene(TypedDict):
     log: bool
 
 
-class StrategyRow(TypedDict):
-    """What a step costs under one strategy. One with a `refusal` has none of the later fields."""
+class ComparisonRow(TypedDict):
+    """What a step costs, divided in one way. One with a `refusal` has none of the later fields."""
 
     name: str
+    detail: NotRequired[str]  # a second line below the name
     code: str  # Python that repeats its run
-    refusal: str | None  # why the strategy cannot apply
-    remark: NotRequired[str]
-    step: NotRequired[dict[str, float]]  # the fields of `run.step`
-    mfu: NotRequired[str]
-    sent: NotRequired[int]  # by all ranks in one step
-    held: NotRequired[list[int]]  # by category, at the fullest rank's peak
+    refusal: str | None  # why this way cannot apply
+    duration: NotRequired[str]  # the step's time, with the error to expect if that is known
+    times: NotRequired[list[float]]  # for each of the scene's `timeParts`
+    hidden: NotRequired[float]  # the seconds of communication that compute covers
+    figures: NotRequired[list[str]]  # for each of the scene's `columns`
+    held: NotRequired[list[int]]  # for each of the scene's `memoryParts`, at the fullest moment
     verdict: NotRequired[str | None]  # that it runs out of memory, if it does
-    window: NotRequired[tuple[float, float]]  # the second step
+    window: NotRequired[tuple[float, float]]  # the step, within its run
     timeline: NotRequired[TimelineScene]
 
 
-class StrategiesScene(TypedDict):
-    """The comparison of strategies."""
+class StrategyRow(ComparisonRow):
+    """The row of a strategy, with the measurements that its texts were made from."""
 
-    rows: list[StrategyRow]
-    selected: str
-    categories: Sequence[str]  # of memory
-    remarks: list[str]  # why the figures differ from the lessons' formulas
-    capacity: float  # of a GPU
+    remark: NotRequired[str]
+    step: NotRequired[dict[str, float]]  # the fields of `run.step`
+    sent: NotRequired[int]  # by all ranks in one step
+
+
+class BarPart(NamedTuple):
+    """One part of a stacked bar, with its colour in the browser and in a figure."""
+
+    name: str
+    css: str
+    figure: str
+
+
+class FigureColumn(NamedTuple):
+    """A column of figures in a comparison."""
+
+    heading: str
+    phrase: str  # how a line of text gives the figure, such as "{} sent"
+
+
+class ComparisonScene(TypedDict):
+    """Ways to divide a training step, side by side."""
+
+    noun: str  # what a row is: "Strategy" or "Layout"
+    stepName: str  # which step the timelines show
+    rows: Sequence[ComparisonRow]
+    selected: int  # an index into the rows
+    timeParts: list[BarPart]
+    memoryParts: list[BarPart]
+    columns: list[FigureColumn]
+    capacity: float | None  # of a GPU, and None if it is unlimited
     top: float  # of the scale of memory, which all rows share
-    note: str
+    note: str  # how to read the table
+    remarks: list[str]  # on these figures in particular
+    alerts: list[str]  # errors and warnings

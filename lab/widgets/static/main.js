@@ -5,6 +5,7 @@
 
 import { atlasPanel } from "./atlas.js";
 import { metricsPanel } from "./charts.js";
+import { comparisonPanel } from "./comparison.js";
 import { costsPanel } from "./costs.js";
 import { diagnosisPanel } from "./diagnosis.js";
 import { html, tooltips } from "./dom.js";
@@ -16,7 +17,6 @@ import { player } from "./player.js";
 import { Replay } from "./replay.js";
 import { sharingPanel } from "./sharing.js";
 import { codePanel, spreadPanel } from "./spread.js";
-import { strategiesPanel } from "./strategies.js";
 import { timelinePanel } from "./timeline.js";
 import { linksPanel, matrixPanel } from "./totals.js";
 import { pushesPanel, stalenessPanel, trainingLossPanel } from "./training.js";
@@ -38,7 +38,7 @@ const PANELS = {
   atlas: atlasPanel,
   spread: spreadPanel,
   code: codePanel,
-  strategies: strategiesPanel,
+  comparison: comparisonPanel,
 };
 
 export function mount(parent, json, send) {
