@@ -9,8 +9,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import simulators as sim
-from simulators.hardware import GPUS
+from simulators.hardware import GPUS, plain_float32_flops
 from simulators.planning import Layout, Transformer, simulate_step
 
 FOLDER = Path(os.environ.get("COLLECTIVE_LAB_DATA", Path(__file__).parents[2] / "shared/data"))
@@ -34,6 +36,12 @@ NICS = {"4 OmniPath links per node": {"nics_per_node": 4, "nic_bandwidth": 12.5e
 LAYOUT = {field.name for field in fields(Layout)}
 
 
+class Simulated(NamedTuple):
+    seconds: float
+    hidden: float  # the seconds of communication behind compute
+    tensor_bytes: int
+
+
 class PublishedStep(NamedTuple):
     family: str
     model: Transformer
@@ -43,25 +51,31 @@ class PublishedStep(NamedTuple):
     peak_memory: float | None
     has_optimizer: bool
 
-    def predict(self, shortens=False):
-        """Return the simulated seconds and peak bytes.
+    def simulate(self):
+        """Return what the planner says of this step.
 
-        Once a pipeline is full, each further micro-batch adds the same time. So `shortens` runs two
-        short steps and extends the line through them, which is several times quicker.
+        Once a pipeline is full, each further micro-batch adds the same. So two short steps are run,
+        and the line through them is extended, which is several times quicker.
         """
-        layout, gpus = self.layout, self.topology.world_size
-        wanted, few = layout.micro_batches(gpus), layout.pp
-        if not shortens or wanted <= 3 * few:
-            return self._simulate(wanted)
-        (first, _), (second, memory) = self._simulate(few), self._simulate(2 * few)
-        return first + (second - first) * (wanted / few - 1), memory
+        wanted, few = self.layout.micro_batches(self.topology.world_size), self.layout.pp
+        if wanted <= 3 * few:
+            return self._with(wanted)
+        first, second = self._with(few), self._with(2 * few)
+        seconds, hidden = np.add(first[:2], np.subtract(second, first)[:2] * (wanted / few - 1))
+        return Simulated(seconds, hidden, second.tensor_bytes)
 
-    def _simulate(self, micro_batches):
+    def _with(self, micro_batches):
         layout = self.layout
         batch = micro_batches * layout.micro_batch * layout.replicas(self.topology.world_size)
         step = simulate_step(self.model, replace(layout, global_batch=batch), self.topology)
-        left_out = 0 if self.has_optimizer else step.time["optimizer"]
-        return step.seconds - left_out, step.peak_memory
+        seconds = step.seconds - (0 if self.has_optimizer else step.time["optimizer"])
+        return Simulated(seconds, step.run.step.hidden, max(step.run.peak_memory))
+
+    def at_share_of_peak(self, share):
+        """Return the seconds at a constant MFU, which is the usual guess."""
+        gpu, tokens = self.topology.gpu, self.layout.global_batch * self.model.sequence
+        peak = plain_float32_flops(gpu) if self.layout.dtype == "fp32" else gpu.flops
+        return tokens * self.model.flops_per_token / (share * peak * self.topology.world_size)
 
 
 def read():

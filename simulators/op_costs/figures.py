@@ -47,6 +47,9 @@ class JobFigures(NamedTuple):
     """What only whole training steps show. `tools/fit_steps.py` writes these to `jobs.toml`."""
 
     contention: float  # the share of its speed that compute loses while a collective runs
+    heat: float  # how much of its `throttling` a card that never rests adds to each product again
+    untuned_attention: float  # what older kernels, biases and dropout add, as a share
+    extra_traffic: float  # what casts, copies, biases and dropout add to the memory-bound ops
     context: float  # the bytes of the CUDA context and the libraries' buffers
     slack: float  # what the allocator holds over the tensors' bytes, as a share of them
     time_error: float  # the mean error of a step's time, in families that were left out of the fit
@@ -55,24 +58,24 @@ class JobFigures(NamedTuple):
 
 
 @cache
+def stored(name: str) -> dict[str, Any]:
+    """Return the table of "figures" or of "jobs"."""
+    return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
+
+
 def job_figures() -> JobFigures:
     """Return the figures that all cards share."""
-    return JobFigures(**tomllib.loads(files(__package__).joinpath("jobs.toml").read_text("utf-8")))
-
-
-@cache
-def _stored() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("figures.toml").read_text("utf-8"))
+    return JobFigures(**stored("jobs"))
 
 
 def launch_seconds() -> float:
     """Return the time that Python and PyTorch take to queue one op."""
-    return float(_stored()["launch"])
+    return float(stored("figures")["launch"])
 
 
 def figures_for(gpu: GPU) -> CardFigures:
     """Return a GPU's figures. One that the user has built has those of an A100."""
-    table = _stored()[generation_like(gpu).gpu.name]
+    table = stored("figures")[generation_like(gpu).gpu.name]
     return CardFigures(
         ProductFigures(**table["products"]),
         ProductFigures(**table["float32_products"]),
@@ -85,7 +88,7 @@ def figures_for(gpu: GPU) -> CardFigures:
 def assumption_for(gpu: GPU) -> str | None:
     """Say whose figures a GPU's matrix products have, if there are no timings of its own."""
     name = generation_like(gpu).gpu.name
-    lender = _stored()[name].get("borrowed", {}).get("products", name)
+    lender = stored("figures")[name].get("borrowed", {}).get("products", name)
     if lender == gpu.name:
         return None
     return (

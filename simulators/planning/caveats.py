@@ -2,7 +2,7 @@
 
 from simulators.network.topology import Topology
 from simulators.op_costs.figures import assumption_for, job_figures
-from simulators.planning.transformer import Transformer
+from simulators.planning.transformer import Transformer, config_of
 
 PUBLISHED_CARDS = "a100", "a100-40gb", "h100", "h200"  # the last has the chip of the third
 
@@ -20,6 +20,11 @@ def caveats_for(model: Transformer, topology: Topology) -> list[str]:
     ]
     if things := [thing for thing, applies in unchecked.items() if applies]:
         sentences.append(f"None of those steps had {' or '.join(things)}, so expect more here.")
+    if (features := config_of(model).head_width) % 8:
+        sentences.append(
+            f"Tensor cores want multiples of 8, and a head has {features} features. Published "
+            "steps with such heads took a third longer than predicted."
+        )
     if assumption := assumption_for(gpu):
         sentences.append(assumption)
     return sentences

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from simulators import nn, parallel
-from simulators.context import in_phase
+from simulators.context import RECOMPUTATION, in_phase
+from simulators.hardware import GPU
 from simulators.models.llama import Llama
 from simulators.models.llama_block import LlamaBlock
 from simulators.models.llama_config import Split
 from simulators.models.rotary import Angles
+from simulators.op_costs.figures import figures_for, job_figures
 from simulators.planning.layout import DTYPES, Layout
 from simulators.planning.transformer import Transformer, config_of
 from simulators.tensors.dtypes import float32, int64
@@ -33,8 +35,8 @@ class LayerCosts(NamedTuple):
 class Layers:
     """Builds each kind of layer once, on this rank's groups, and captures a pass through it."""
 
-    def __init__(self, model: Transformer, layout: Layout, split: Split) -> None:
-        self._model, self._layout, self._split = model, layout, split
+    def __init__(self, model: Transformer, layout: Layout, split: Split, gpu: GPU) -> None:
+        self._model, self._layout, self._split, self._gpu = model, layout, split, gpu
         self._options: dict[str, Any] = {"attention": layout.attention, "fused": layout.fused}
         self._tokens = layout.micro_batch, model.sequence // layout.cp
         pieces = layout.tp if split.sequence_parallel else 1
@@ -56,7 +58,14 @@ class Layers:
         angles = Angles(config.rope_theta, self._split.cp) if config.rope_theta else None
         with parallel.deferred():
             block = LlamaBlock(config, self._split, angles)
-        return self._captured([block], block)
+        costs = self._captured([block], block)
+        if recompute == "full" and not (layout.fused or model.experts):
+            # PyTorch's checkpoint stops once it has all that backward needs, which is before the
+            # block's last product. Tuned libraries have their own, which runs to the end.
+            share = model.width * model.ffn_width / layout.tp / costs.weights
+            backward = costs.backward.scaled(products=1 - share, phase=RECOMPUTATION)
+            return costs._replace(backward=backward)
+        return costs
 
     def head(self) -> LayerCosts:
         """Return the costs of the last norm, the scores and the loss."""
@@ -82,6 +91,8 @@ class Layers:
             y = run(x)
         with capture() as backward:
             y.backward(empty_like(y))
+        factors = slowdowns(layout, self._gpu)
+        forward, backward = forward.scaled(**factors), backward.scaled(**factors)
         by_default = layout.fused and layout.sequence_parallel
         if layout.tp > 1 and (by_default if layout.overlap_tp is None else layout.overlap_tp):
             forward, backward = (
@@ -92,6 +103,20 @@ class Layers:
         for parameter in layer.parameters():  # the step has its own, for all the layers
             parameter.data = empty(0, dtype=dtype)
         return LayerCosts(forward, backward, sum(size for size, _ in sizes) - experts, experts)
+
+
+def slowdowns(layout: Layout, gpu: GPU) -> dict[str, Any]:
+    """Return how much longer kernels take in a real job than here, as arguments of `Tape.scaled`.
+
+    The op costs are those of benchmarks, and the lab's Llama is as lean as a model can be.
+    """
+    figures = job_figures()
+    heat = 0 if layout.dtype == "fp32" else figures.heat * figures_for(gpu).products.throttling
+    return {
+        "products": 1 + heat,
+        "attention": 1 if layout.fused else 1 + figures.untuned_attention,
+        "others": 1 + figures.extra_traffic,
+    }
 
 
 def _accumulate(is_fused: bool, parameter: Tensor) -> None:

@@ -190,7 +190,8 @@ def simulate_step(
     """
     check_types(model=model, layout=layout, topology=topology)
     layout = checked(model, layout, topology.world_size)
-    run = run_on_shapes(train_step, (model, layout), topology, layout.pp if fold else None)
+    args = model, layout, topology.gpu
+    run = run_on_shapes(train_step, args, topology, layout.pp if fold else None)
     return Prediction(model, layout, run)
 
 

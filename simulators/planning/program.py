@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from simulators import dist, nn, optim, parallel
 from simulators.context import in_phase, span
+from simulators.hardware import GPU
 from simulators.models.llama import layers_by_stage
 from simulators.models.llama_config import Split
 from simulators.parallel.schedule_check import destination, source
@@ -158,11 +159,11 @@ class Neighbours:
         return 2 * action.chunk + (action.kind == "B")
 
 
-def train_step(rank: int, model: Transformer, layout: Layout) -> None:
+def train_step(rank: int, model: Transformer, layout: Layout, gpu: GPU) -> None:
     """Build this rank's part of the model, in no simulated time, and train it for one step."""
     groups = Groups.of(layout)
     schedule = schedule_of(layout, dist.get_world_size())
-    chunks = _build(model, layout, groups)
+    chunks = _build(model, layout, groups, gpu)
     weights = [each for chunk in chunks for layer in chunk.layers for each in layer.weights]
     optimizer = optim.AdamW([each.master for each in weights])
     with capture():  # a steady step finds Adam's state already there
@@ -192,8 +193,8 @@ def schedule_of(layout: Layout, gpus: int) -> Schedule:
     return parallel.make_schedule("interleaved", *sizes, layout.virtual_stages)
 
 
-def _build(model: Transformer, layout: Layout, groups: Groups) -> list[Chunk]:
-    layers = Layers(model, layout, groups.split(layout))
+def _build(model: Transformer, layout: Layout, groups: Groups, gpu: GPU) -> list[Chunk]:
+    layers = Layers(model, layout, groups.split(layout), gpu)
     blocks = [layers.block(how) for how in recomputations(layout)]
     stages = layers_by_stage(model.layers, layout.pp * layout.virtual_stages)
     own = stages[groups.pp.rank() :: layout.pp]

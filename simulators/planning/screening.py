@@ -7,11 +7,14 @@ simulated through each kind, and its costs are multiplied up. No estimate reache
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from simulators import context, dist
+from simulators.hardware import GPU
 from simulators.models.llama import layers_by_stage
 from simulators.network.topology import Topology
+from simulators.op_costs.figures import job_figures
 from simulators.planning.layers import LayerCosts, Layers
 from simulators.planning.layout import DTYPES, SHARDINGS, Layout
 from simulators.planning.prediction import run_on_shapes, with_overhead
@@ -45,29 +48,40 @@ class Screening:
         self._passes, self._exchanges = cache(self._time_passes), cache(self._time_exchanges)
 
     def estimate(self, layout: Layout) -> RoughCosts:
-        """Multiply the layers' costs up, for the busiest stage and for the fullest one."""
-        gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
-        micro_batches = layout.micro_batches(gpus)
-        alone = replace(layout, pp=1, virtual_stages=1, sharding="none", global_batch=None)
-        embedding, head, *blocks = self._passes(alone)
-        dealt = layers_by_stage(self._model.layers, pp * chunks)
-        stages = [
-            [blocks[i % len(blocks)] for i in range(sum(map(len, dealt[stage::pp])))]
-            for stage in range(pp)
-        ]
+        """Add data parallelism's exchanges to the layers' costs, and find the fullest stage."""
+        stages, pp = self._stages(layout), layout.pp
+        micro_batches = layout.micro_batches(self._topology.world_size)
+        block = self._layers(layout)[-1]
+        gather, reduce = (self._model.layers / pp * each for each in self._exchange(layout, block))
+        busiest = max(sum(layer.seconds for layer in stage) for stage in stages)
+        # What is exchanged for every micro-batch hides behind that, and the rest behind the last.
+        for_each = 2 * gather * (layout.sharding == "zero3") + reduce * always_reduces(layout)
+        once = gather * (layout.sharding != "zero3") + reduce * (not always_reduces(layout))
+        exposed = micro_batches * max(for_each - busiest, 0) + max(once - busiest, 0)
+        contention = job_figures().contention * (micro_batches * min(for_each, busiest) + once)
+        memory = max(self._memory(layout, i, stages[i]) for i in {0, min(1, pp - 1), pp - 1})
+        return RoughCosts(
+            self.compute_seconds(layout) + exposed + contention, with_overhead(memory)
+        )
+
+    def compute_seconds(self, layout: Layout) -> float:
+        """Return the time in which all micro-batches pass the busiest stage, with the bubble."""
+        times = [sum(layer.seconds for layer in stage) for stage in self._stages(layout)]
+        bubble = (sum(times) - max(times)) / layout.virtual_stages
+        return layout.micro_batches(self._topology.world_size) * max(times) + bubble
+
+    def _stages(self, layout: Layout) -> list[list[LayerPass]]:
+        (embedding, head, *blocks), pp = self._layers(layout), layout.pp
+        dealt = layers_by_stage(self._model.layers, pp * layout.virtual_stages)
+        counts = (sum(map(len, dealt[stage::pp])) for stage in range(pp))
+        stages = [list(islice(cycle(blocks), count)) for count in counts]
         stages[0].insert(0, embedding)
         stages[-1].append(head)
+        return stages
 
-        gather, reduce = self._exchange_seconds(layout, blocks[0])
-        times = [sum(layer.seconds for layer in stage) for stage in stages]
-        busiest, layers = max(times), self._model.layers / pp
-        each_time = 2 * gather * (layout.sharding == "zero3") + reduce * always_reduces(layout)
-        # What the weights and gradients need once in a step hides behind one micro-batch.
-        exposed = max(layers * (gather + reduce) - busiest, 0) * (not always_reduces(layout))
-        bubble = (sum(times) - busiest) / chunks
-        seconds = micro_batches * max(busiest, layers * each_time) + bubble + exposed
-        memory = max(self._memory(layout, i, stages[i]) for i in {0, min(1, pp - 1), pp - 1})
-        return RoughCosts(seconds, with_overhead(memory))
+    def _layers(self, layout: Layout) -> list[LayerPass]:
+        alone = replace(layout, pp=1, virtual_stages=1, sharding="none", global_batch=None)
+        return self._passes(alone)
 
     def _memory(self, layout: Layout, stage: int, layers: list[LayerPass]) -> float:
         gpus, pp, chunks = self._topology.world_size, layout.pp, layout.virtual_stages
@@ -82,7 +96,7 @@ class Screening:
         kept = sum(layer.kept for layer in layers)
         return state + in_flight * kept + layers[-1].scratch if layers else 0
 
-    def _exchange_seconds(self, layout: Layout, block: LayerPass) -> tuple[float, float]:
+    def _exchange(self, layout: Layout, block: LayerPass) -> tuple[float, float]:
         """Return the times of gathering one block's weights, and of reducing its gradients."""
         sharding = "none" if layout.sharding == "none" else "zero1"
         mesh = Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dtype=layout.dtype)
@@ -91,7 +105,8 @@ class Screening:
     def _time_passes(self, layout: Layout) -> list[LayerPass]:
         """Simulate the embedding, the head and each kind of block, on as few GPUs as they need."""
         gpus = math.lcm(layout.tp * layout.cp, layout.ep)
-        run = run_on_shapes(_passes, (self._model, layout), self._topology, 1, gpus)
+        args = self._model, layout, self._topology.gpu
+        run = run_on_shapes(_passes, args, self._topology, 1, gpus)
         passes: list[LayerPass] = run.results[0]
         return passes
 
@@ -101,8 +116,8 @@ class Screening:
         return gather, reduce
 
 
-def _passes(rank: int, model: Transformer, layout: Layout) -> list[LayerPass]:
-    layers = Layers(model, layout, Groups.of(layout).split(layout))
+def _passes(rank: int, model: Transformer, layout: Layout, gpu: GPU) -> list[LayerPass]:
+    layers = Layers(model, layout, Groups.of(layout).split(layout), gpu)
     kinds = [layers.embedding(), layers.head(), *map(layers.block, recomputations(layout))]
     return list(map(_timed, kinds))
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from simulators import context
+from simulators import context, units
 from simulators.buffers import Buffer
 from simulators.calls import Call
 from simulators.errors import NotSupported
@@ -79,6 +79,33 @@ class Tape:
             else:
                 rank.wait_for_gpu()
         del scratch
+
+    def scaled(
+        self,
+        *,
+        products: float = 1,
+        attention: float = 1,
+        others: float = 1,
+        phase: str | None = None,
+    ) -> "Tape":
+        """Return a tape whose kernels take so many times as long, to ask "what if?".
+
+        Args:
+            products: The factor for matrix products.
+            attention: The factor for flash attention.
+            others: The factor for the rest, which is mostly bound by memory.
+            phase: If given, only "forward", "backward" or "recomputation" is changed.
+        """
+        factors = {"products": products, "attention": attention, "others": others}
+        if any(units.real(factor, name) < 0 for name, factor in factors.items()):
+            raise ValueError(f"A kernel cannot take less than no time, but got {factors}.")
+        steps = [
+            step.scaled(factors)
+            if isinstance(step, Burst) and phase in (None, step.phase)
+            else step
+            for step in self._steps
+        ]
+        return replace(self, _steps=steps)
 
     def overlapped(self, *kinds: str) -> "Tape":
         """Return a tape in which blocking collectives such as "all_gather" overlap with compute.
@@ -165,13 +192,10 @@ class _CapturingRank:
             if nbytes:
                 self._launched, burst.kernels = self.launches.launch(), burst.kernels + 1
                 burst.launching = self._launched - self._began
-        burst.seconds += seconds
-        burst.from_idle = max(burst.from_idle, burst.launching) + seconds
+        burst.add(work, seconds)
 
     def charge(self, seconds: float, name: str = "compute") -> None:
-        burst = self._burst()
-        burst.seconds += seconds
-        burst.from_idle += seconds
+        self._burst().add(0, seconds)
 
     def _burst(self) -> Burst:
         last = self._steps[-1] if self._steps else None
