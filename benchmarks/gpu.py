@@ -8,7 +8,7 @@ from report import report
 
 import simulators as sim
 from simulators.collectives import gpu_jobs, on_gpu
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.errors import BackendUnavailable
 from simulators.tensors import gpu
 from simulators.tensors.kernels.adamw import adamw_step
@@ -39,7 +39,7 @@ def noise(numel, dtype="float32"):
 
 
 def ring(ranks, numel, itemsize):
-    planner = Planner(sim.Topology.switch(ranks), range(ranks))
+    planner = CollectivePlanner(sim.Topology.switch(ranks), range(ranks))
     return planner.schedule("all_reduce", "ring", 0, numel, itemsize)
 
 

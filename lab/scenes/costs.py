@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from lab.scenes.schema.tools import CostCurve, CostsScene, Crossover, TextbookCurve
 from simulators.collectives.kinds import KINDS
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.collectives.timing import CollectiveSchedule
 from simulators.units import show_size
 
@@ -60,7 +60,7 @@ TEXTBOOK: dict[str, dict[str, tuple[str, Counts]]] = {
 
 
 def schedule(
-    planner: Planner, collective: str, algorithm: str, nbytes: float
+    planner: CollectivePlanner, collective: str, algorithm: str, nbytes: float
 ) -> CollectiveSchedule:
     """Plan and time a collective on `nbytes` of float32, as `sim.estimate` does."""
     buffers = KINDS[collective].buffers(len(planner.members))
@@ -68,7 +68,7 @@ def schedule(
 
 
 def costs(
-    planner: Planner,
+    planner: CollectivePlanner,
     names: list[str],
     chosen: CollectiveSchedule,
     versus: str | None,

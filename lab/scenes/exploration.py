@@ -10,7 +10,7 @@ from lab.scenes.network import Drawing
 from lab.scenes.playback import playback
 from lab.scenes.schema import Scene
 from simulators import Topology, units
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.network.presets import PRESETS
 from simulators.network.topology import preset_for, reducing_switches
 from simulators.trace.record import Record, Transfer, TransferSpec
@@ -79,9 +79,11 @@ def _lack(algorithm: str | None, topology: Topology) -> str:
 
 
 @lru_cache(maxsize=16)
-def _machine(name: str, ranks: int, bandwidth: float, latency: float) -> tuple[Planner, Drawing]:
+def _machine(
+    name: str, ranks: int, bandwidth: float, latency: float
+) -> tuple[CollectivePlanner, Drawing]:
     if name in PRESETS:
         topology = preset_for(name, ranks)
     else:
         topology = SHAPES[name](ranks, bandwidth, latency)
-    return Planner(topology, range(ranks)), Drawing(topology)
+    return CollectivePlanner(topology, range(ranks)), Drawing(topology)

@@ -14,7 +14,7 @@ from simulators.arrays import Array
 from simulators.calibration.curves import TimingCurve
 from simulators.calibration.parameters import Parameters, topology_of
 from simulators.collectives.cost_model import Demand, round_costs
-from simulators.collectives.planner import Planner, check_algorithm
+from simulators.collectives.planner import CollectivePlanner, check_algorithm
 from simulators.collectives.timing import RoutedPlan
 from simulators.network.library import Library
 from simulators.network.topology import Topology
@@ -35,7 +35,7 @@ class CurvePredictor:
         )
         ranks = range(inside.world_size)
         check_algorithm(curve.collective, "auto", len(ranks))
-        planner = Planner(inside, ranks)
+        planner = CollectivePlanner(inside, ranks)
         self._routed = []
         for name in planner.candidates(curve.collective):
             plan = planner.plan(curve.collective, name, 0)

@@ -8,7 +8,7 @@ from simulators import phrases, units
 from simulators.collectives.algorithms import ALGORITHMS
 from simulators.collectives.kinds import kind_of
 from simulators.collectives.plan import Plan
-from simulators.collectives.planner import Algorithm, Planner, check_algorithm
+from simulators.collectives.planner import Algorithm, CollectivePlanner, check_algorithm
 from simulators.collectives.timing import CollectiveSchedule
 from simulators.errors import InvalidRank, UnsupportedOp
 from simulators.network.topology import Topology
@@ -150,7 +150,7 @@ def schedule_of(
     return planner.schedule(collective, algorithm, root, buffers * round(size / itemsize), itemsize)
 
 
-def _planner(topology: Topology) -> Planner:
+def _planner(topology: Topology) -> CollectivePlanner:
     if not isinstance(topology, Topology):
         raise TypeError(
             f"topology must be a sim.Topology, such as Topology.switch(8), not {topology!r}."
@@ -159,5 +159,5 @@ def _planner(topology: Topology) -> Planner:
 
 
 @lru_cache(maxsize=4)
-def _whole_topology_planner(topology: Topology) -> Planner:
-    return Planner(topology, range(topology.world_size))
+def _whole_topology_planner(topology: Topology) -> CollectivePlanner:
+    return CollectivePlanner(topology, range(topology.world_size))

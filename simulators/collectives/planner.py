@@ -56,7 +56,7 @@ def key_of(algorithm: Algorithm) -> str:
     return algorithm if isinstance(algorithm, str) else algorithm.fingerprint
 
 
-class Planner:
+class CollectivePlanner:
     """Turns one group's collective calls into timed plans, and caches every step on the way.
 
     A call goes through three steps. Each depends on more than the one before it:

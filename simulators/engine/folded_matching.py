@@ -9,7 +9,7 @@ import numpy as np
 
 from simulators.arrays import Array
 from simulators.calls import Call
-from simulators.collectives.planner import Planner, key_of
+from simulators.collectives.planner import CollectivePlanner, key_of
 from simulators.collectives.siblings import Siblings
 from simulators.collectives.timing import CollectiveSchedule, RoutedPlan
 from simulators.engine import agreement
@@ -129,9 +129,9 @@ class FoldedMatcher(Matcher):
             rows.append(sends * receives[place] // from_itself if from_itself else sends)
         return np.array(rows)
 
-    def _planner_and_siblings(self, group: int) -> tuple[Planner, Array]:
+    def _planner_and_siblings(self, group: int) -> tuple[CollectivePlanner, Array]:
         groups = self._fold.siblings(self._record.groups[group])
-        return Planner(self._topology, self._widest(groups)), groups
+        return CollectivePlanner(self._topology, self._widest(groups)), groups
 
     # Both.
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from simulators.calls import WORLD, Call
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.collectives.timing import CollectiveSchedule
 from simulators.engine import agreement
 from simulators.engine.clock import Clock
@@ -188,7 +188,9 @@ class Matcher:
         self._post_office.post(posted)
 
     def _add_group(self, members: Sequence[int]) -> int:
-        self._groups.append(Communicator(self._queue(members), Planner(self._topology, members)))
+        self._groups.append(
+            Communicator(self._queue(members), CollectivePlanner(self._topology, members))
+        )
         self._record.groups.append(members)
         return len(self._groups) - 1
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from simulators.calls import Call
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.engine.faulty_network import FaultyFlow
 from simulators.engine.flow import Flow
 from simulators.engine.protocol import Reply
@@ -92,7 +92,7 @@ class Communicator:
     """The engine's side of a process group."""
 
     collectives: CollectiveQueue
-    planner: Planner
+    planner: CollectivePlanner
     aborted_by: SimulatorError | None = None  # after which every call on it fails
     dead: list[int] = field(default_factory=list)  # its members that have crashed
 

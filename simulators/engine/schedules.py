@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from simulators.calls import Call
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.collectives.timing import CollectiveSchedule, RoutedPlan
 from simulators.engine.agreement import sent_splits
 from simulators.engine.rendezvous import Rendezvous
@@ -13,7 +13,9 @@ from simulators.network.topology import Topology
 from simulators.trace.record import MESSAGE
 
 
-def schedule_of_collective(planner: Planner, rendezvous: Rendezvous) -> CollectiveSchedule:
+def schedule_of_collective(
+    planner: CollectivePlanner, rendezvous: Rendezvous
+) -> CollectiveSchedule:
     """Have the group's planner choose and time an algorithm for calls that agree."""
     call = rendezvous.posted[rendezvous.members[0]].call
     root = 0 if call.peer is None else rendezvous.members.index(call.peer)

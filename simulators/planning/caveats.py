@@ -2,12 +2,13 @@
 
 from simulators.network.topology import Topology
 from simulators.op_costs.figures import assumption_for, job_figures
+from simulators.planning.layout import Layout
 from simulators.planning.transformer import Transformer, config_of
 
 PUBLISHED_CARDS = "a100", "a100-40gb", "h100", "h200"  # the last has the chip of the third
 
 
-def caveats_for(model: Transformer, topology: Topology) -> list[str]:
+def caveats_for(model: Transformer, layout: Layout, topology: Topology) -> list[str]:
     """Return a sentence on the error to expect, and one for each reason to expect more."""
     figures, gpu = job_figures(), topology.gpu
     unchecked = {
@@ -24,6 +25,16 @@ def caveats_for(model: Transformer, topology: Topology) -> list[str]:
         sentences.append(
             f"Tensor cores want multiples of 8, and a head has {features} features. Published "
             "steps with such heads took a third longer than predicted."
+        )
+    if model.sequence >= 4 * model.width and layout.attention == "flash" and not layout.fused:
+        sentences.append(
+            f"Without fused=True, attention takes {1 + figures.untuned_attention:.1f} times as "
+            "long as its best kernel. That rests on few codebases, and matters at this length."
+        )
+    if model.experts and model.imbalance > 1 and layout.ep > 1:
+        sentences.append(
+            "When folded, the rank with the busiest experts stands for all, so the others' wait "
+            "for it shows as compute."
         )
     if assumption := assumption_for(gpu):
         sentences.append(assumption)

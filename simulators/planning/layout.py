@@ -107,10 +107,9 @@ def problems_of(model: Transformer, layout: Layout, gpus: int) -> list[str]:
         return [f"tp={tp} × pp={pp} × cp={cp} is {tp * pp * cp:,}, which does not divide {gpus:,}."]
     replicas, micro_batches = layout.replicas(gpus), layout.micro_batches(gpus)
     pieces = (tp if layout.sequence_parallel else 1) * cp
+    heads = "heads" if model.kv_heads == model.heads else "heads of keys and values (kv_heads)"
     rules = {
-        f"tp={tp} does not divide the model's {model.heads} heads and {model.kv_heads} kv_heads.": (
-            model.kv_heads % tp
-        ),
+        f"tp={tp} does not divide the model's {model.kv_heads} {heads}.": (model.kv_heads % tp),
         f"tp={tp} is more than ffn_width={model.ffn_width} or vocabulary={model.vocabulary}.": (
             tp > min(model.ffn_width, model.vocabulary)
         ),
@@ -128,7 +127,8 @@ def problems_of(model: Transformer, layout: Layout, gpus: int) -> list[str]:
             pieces > cp and model.sequence % pieces
         ),
         f"cp={cp} needs attention='flash'.": cp > 1 and layout.attention != "flash",
-        f"ep={ep} does not divide the model's {model.experts} experts.": (model.experts or 1) % ep,
+        f"ep={ep} does not divide the model's {model.experts} experts.": model.experts % ep,
+        f"ep={ep} needs a model with experts, and this one has none.": ep > 1 and not model.experts,
         f"ep={ep} does not divide the {gpus // pp:,} ranks of a stage.": gpus // pp % ep,
         f"With experts, tp={tp} needs sequence_parallel=True.": (
             model.experts and tp > 1 and not layout.sequence_parallel

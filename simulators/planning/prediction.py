@@ -108,7 +108,13 @@ class Prediction:
 
     @property
     def bottleneck(self) -> str:
-        """The largest part of `time` after compute, or "compute" if none takes a twentieth."""
+        """What limits the layout.
+
+        That is "memory" if it does not fit. Otherwise it is the largest part of `time` after
+        compute, or "compute" if none of those takes a twentieth of the step.
+        """
+        if not self.fits:
+            return "memory"
         losses = {part: seconds for part, seconds in self.time.items() if part != "compute"}
         largest = max(losses, key=losses.__getitem__)
         return largest if losses[largest] >= self.seconds / 20 else "compute"
@@ -120,7 +126,7 @@ class Prediction:
 
     def caveats(self) -> list[str]:
         """Return sentences on the error to expect, and on what could make it larger here."""
-        return caveats_for(self.model, self.run.topology)
+        return caveats_for(self.model, self.layout, self.run.topology)
 
     def summary(self) -> str:
         """Return the time and the memory with their parts, and the error to expect."""

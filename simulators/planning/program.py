@@ -125,8 +125,7 @@ class Neighbours:
 
     def __init__(self, schedule: Schedule, groups: Groups, model: Transformer, layout: Layout):
         self._schedule, self._groups, self._stage = schedule, groups, groups.pp.rank()
-        size = layout.micro_batch * model.sequence * model.width // (layout.cp * layout.tp)
-        self._size, self._dtype = size, DTYPES[layout.dtype]
+        self._size, self._dtype = message_size(model, layout), DTYPES[layout.dtype]
         self._gathers = layout.tp > 1 and not layout.sequence_parallel
         self._sending: deque[dist.Work] = deque()
 
@@ -157,6 +156,11 @@ class Neighbours:
 
     def _tag(self, action: Action) -> int:
         return 2 * action.chunk + (action.kind == "B")
+
+
+def message_size(model: Transformer, layout: Layout) -> int:
+    """Return the elements that one rank sends to the next stage for a micro-batch."""
+    return layout.micro_batch * model.sequence * model.width // (layout.cp * layout.tp)
 
 
 def train_step(rank: int, model: Transformer, layout: Layout, gpu: GPU) -> None:

@@ -6,7 +6,7 @@ simulated through each kind, and its costs are multiplied up. No estimate reache
 
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -18,9 +18,12 @@ from simulators.op_costs.figures import job_figures
 from simulators.planning.layers import LayerCosts, Layers
 from simulators.planning.layout import DTYPES, SHARDINGS, Layout
 from simulators.planning.prediction import run_on_shapes, with_overhead
-from simulators.planning.program import Groups, always_reduces, recomputations
+from simulators.planning.program import Groups, always_reduces, message_size, recomputations
 from simulators.planning.transformer import Transformer
 from simulators.planning.weights import Weights, lasting_bytes
+from simulators.tensors.ops.creation import empty
+
+PROBE = 2**23  # the elements of the message that is timed
 
 
 class RoughCosts(NamedTuple):
@@ -46,23 +49,15 @@ class Screening:
     def __init__(self, model: Transformer, topology: Topology) -> None:
         self._model, self._topology = model, topology
         self._passes, self._exchanges = cache(self._time_passes), cache(self._time_exchanges)
+        self._message = cache(self._time_message)
 
     def estimate(self, layout: Layout) -> RoughCosts:
-        """Add data parallelism's exchanges to the layers' costs, and find the fullest stage."""
+        """Add what travels between replicas and between stages to the layers' own costs."""
         stages, pp = self._stages(layout), layout.pp
-        micro_batches = layout.micro_batches(self._topology.world_size)
-        block = self._layers(layout)[-1]
-        gather, reduce = (self._model.layers / pp * each for each in self._exchange(layout, block))
         busiest = max(sum(layer.seconds for layer in stage) for stage in stages)
-        # What is exchanged for every micro-batch hides behind that, and the rest behind the last.
-        for_each = 2 * gather * (layout.sharding == "zero3") + reduce * always_reduces(layout)
-        once = gather * (layout.sharding != "zero3") + reduce * (not always_reduces(layout))
-        exposed = micro_batches * max(for_each - busiest, 0) + max(once - busiest, 0)
-        contention = job_figures().contention * (micro_batches * min(for_each, busiest) + once)
+        waits = self._for_replicas(layout, busiest) + self._for_stages(layout)
         memory = max(self._memory(layout, i, stages[i]) for i in {0, min(1, pp - 1), pp - 1})
-        return RoughCosts(
-            self.compute_seconds(layout) + exposed + contention, with_overhead(memory)
-        )
+        return RoughCosts(self.compute_seconds(layout) + waits, with_overhead(memory))
 
     def compute_seconds(self, layout: Layout) -> float:
         """Return the time in which all micro-batches pass the busiest stage, with the bubble."""
@@ -96,11 +91,33 @@ class Screening:
         kept = sum(layer.kept for layer in layers)
         return state + in_flight * kept + layers[-1].scratch if layers else 0
 
-    def _exchange(self, layout: Layout, block: LayerPass) -> tuple[float, float]:
-        """Return the times of gathering one block's weights, and of reducing its gradients."""
+    def _for_replicas(self, layout: Layout, busiest: float) -> float:
+        """What is exchanged for each micro-batch hides behind that, and the rest behind one."""
         sharding = "none" if layout.sharding == "none" else "zero1"
         mesh = Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dtype=layout.dtype)
-        return self._exchanges(replace(mesh, sharding=sharding), *block[-2:])
+        of_a_block = self._exchanges(
+            replace(mesh, sharding=sharding), *self._layers(layout)[-1][-2:]
+        )
+        gather, reduce = (self._model.layers / layout.pp * each for each in of_a_block)
+        for_each = 2 * gather * (layout.sharding == "zero3") + reduce * always_reduces(layout)
+        once = gather * (layout.sharding != "zero3") + reduce * (not always_reduces(layout))
+
+        def lost(seconds: float) -> float:
+            return max(seconds - busiest, 0) + job_figures().contention * min(seconds, busiest)
+
+        return layout.micro_batches(self._topology.world_size) * lost(for_each) + lost(once)
+
+    def _for_stages(self, layout: Layout) -> float:
+        """About one message of each chunk is waited for, and all those that fill the pipeline."""
+        if layout.pp == 1:
+            return 0
+        seconds = message_size(self._model, layout) / PROBE * self._message(layout.pp, layout.dtype)
+        chunks = layout.micro_batches(self._topology.world_size) * layout.virtual_stages
+        return seconds * (chunks + 2 * (layout.pp - 1))
+
+    def _time_message(self, pp: int, dtype: str) -> float:
+        run = run_on_shapes(_message, (Layout(pp=pp, dtype=dtype),), self._topology, pp)
+        return run.time
 
     def _time_passes(self, layout: Layout) -> list[LayerPass]:
         """Simulate the embedding, the head and each kind of block, on as few GPUs as they need."""
@@ -146,3 +163,10 @@ def _exchanges(rank: int, layout: Layout, dense: int, expert: int) -> tuple[floa
         each.reduce()
         each.finish_reducing()
     return gathered - start, clock.now - gathered
+
+
+def _message(rank: int, layout: Layout) -> None:
+    pp, piece = Groups.of(layout).pp, partial(empty, PROBE, dtype=DTYPES[layout.dtype])
+    sending = dist.isend(piece(), group=pp, group_dst=(pp.rank() + 1) % pp.size())
+    dist.recv(piece(), group=pp, group_src=(pp.rank() - 1) % pp.size())
+    sending.wait()

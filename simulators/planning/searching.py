@@ -1,7 +1,6 @@
 """Looking for the fastest layouts that fit."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from dataclasses import fields
 from itertools import product
@@ -18,7 +17,8 @@ from simulators.trace.summary import Text
 from simulators.units import show_seconds, show_size
 
 SHORTEST_PIECE = 8192  # tokens. Context parallelism is not tried with fewer on a rank.
-MOST_TRIES = 3  # in one family, if the estimates promise a fit that the simulations deny
+TUNING = "micro_batch", "virtual_stages", "recompute"  # in which the layouts of a family differ
+MARGIN = 1.05  # a layout is simulated only if its estimate beats its rivals by this factor
 
 
 class Ranking(list[Prediction]):
@@ -85,7 +85,8 @@ def search(
         top: The most layouts to return. The wait grows with it.
         **choices: For any argument of `Layout`, one value or a list of those to try, as in
             `fused=True` or `tp=[4, 8]`. Otherwise the sizes are chosen from those that divide the
-            model and the cluster, `sharding` from "zero1" and "zero3", and `recompute` from all.
+            model and the cluster, and `recompute` from all. `sharding` is "zero1", or "zero3" where
+            there is no pipeline.
 
     Raises:
         InvalidShape: If no layout is possible, whatever its memory. The message says why.
@@ -103,39 +104,43 @@ def search(
     quietly = copy_context()
     quietly.run(context.progress.set, None)  # or each run would have a bar of its own
     try:
-        screening, estimates = Screening(model, topology), {}
-        for done, layout in enumerate(layouts):
-            report("Estimating layouts", done, len(layouts))
-            estimates[layout] = quietly.run(screening.estimate, layout)
-        ranking, families = Ranking(), _families(estimates, topology.gpu.memory)
-        for family in families:
-            if len(ranking) == top:
-                break
-            report("Simulating the best", len(ranking), min(top, len(families)))
-            tries = (quietly.run(simulate_step, model, each, topology) for each in family)
-            if found := next((each for each in tries if each.fits), None):
-                ranking.append(found)
-        if not ranking:
-            smallest = min(estimates, key=lambda layout: estimates[layout].memory)
-            nearest = quietly.run(simulate_step, model, smallest, topology)
-            ranking.extend([nearest] * nearest.fits)
-            ranking.nearest = None if nearest.fits else nearest
+        return quietly.run(_rank, model, topology, layouts, top, report)
     finally:
         report("", 0, 0)
-    ranking.sort(key=lambda each: each.seconds)
-    ranking.candidates = len(layouts)
+
+
+def _rank(
+    model: Transformer,
+    topology: Topology,
+    layouts: list[Layout],
+    top: int,
+    report: Callable[[str, int, int], None],
+) -> Ranking:
+    """Estimate all the layouts, and simulate them in that order while they promise to get in."""
+    screening, estimates = Screening(model, topology), dict[Layout, RoughCosts]()
+    for layout in layouts:
+        report("Estimating layouts", len(estimates), len(layouts))
+        estimates[layout] = screening.estimate(layout)
+    smallest = min(layouts, key=lambda layout: estimates[layout].memory)
+    hopeful = [layout for layout in layouts if estimates[layout].memory <= topology.gpu.memory]
+    best: dict[object, Prediction] = {}  # of each family
+    ranking, tries = Ranking(), 2 * top + 2
+    for layout in [*sorted(hopeful, key=estimates.__getitem__), smallest]:
+        family = tuple(value for name, value in vars(layout).items() if name not in TUNING)
+        rivals = [*ranking[top - 1 :], *filter(None, [best.get(family)])]
+        if any(rival.seconds < MARGIN * estimates[layout].seconds for rival in rivals):
+            continue
+        if ranking and tries <= 0:
+            break
+        report("Simulating the best", min(len(ranking), top - 1), top)
+        step, tries = simulate_step(model, layout, topology), tries - 1
+        if not step.fits:
+            ranking.nearest = step
+        elif all(step.seconds < rival.seconds for rival in rivals):
+            best[family] = step
+            ranking[:] = sorted(best.values(), key=lambda each: each.seconds)[:top]
+    ranking.candidates, ranking.nearest = len(layouts), None if ranking else ranking.nearest
     return ranking
-
-
-def _families(estimates: dict[Layout, RoughCosts], capacity: float) -> list[list[Layout]]:
-    """Return the best few of each family that may fit, with the most promising family first."""
-    families = defaultdict[object, list[Layout]](list)
-    for layout in sorted(estimates, key=estimates.__getitem__):
-        if estimates[layout].memory <= capacity:
-            tuning = "micro_batch", "virtual_stages", "recompute"
-            family = tuple(value for name, value in vars(layout).items() if name not in tuning)
-            families[family].append(layout)
-    return [family[:MOST_TRIES] for family in families.values()]
 
 
 def _possible(model: Transformer, gpus: int, layouts: list[Layout]) -> list[Layout]:
@@ -181,6 +186,8 @@ def _candidates(
             if layout.sharding != "zero1":
                 continue
             sizes["sharding"] = "none"
+        elif "sharding" not in choices and layout.pp > 1 and layout.sharding == "zero3":
+            continue  # it would gather the weights for each of a pipeline's many micro-batches
         splits = layout.tp > 1 and model.sequence % (layout.tp * layout.cp) == 0
         sizes.setdefault("sequence_parallel", splits)
         yield Layout(**sizes, global_batch=batch)

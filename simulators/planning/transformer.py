@@ -32,7 +32,8 @@ class Transformer:
         sequence: The number of tokens in a sequence.
         experts: If not 0, each MLP is a mixture of so many experts.
         top_k: The number of experts for each token.
-        imbalance: The load on the busiest rank's experts, over the mean.
+        imbalance: The load on the busiest rank's experts, over the mean. A rank cannot get more
+            than `ep` or `experts / top_k` times its share, so more than that counts as that.
         name: What summaries call it.
 
     Example:

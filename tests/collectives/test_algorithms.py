@@ -12,7 +12,7 @@ from simulators import Topology, errors
 from simulators.collectives import fast_reduce, make_plan, values, verify
 from simulators.collectives.algorithms import ALGORITHMS
 from simulators.collectives.kinds import KINDS
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 
 TOPOLOGIES = [
     Topology.switch(13),
@@ -152,7 +152,7 @@ def assert_the_shortcut_gives_the_same_bits(collective, algorithm, group, length
     )
     root = root if KINDS[collective].rooted else 0
     op = op if KINDS[collective].reduces else "SUM"
-    schedule = Planner(topology, members).schedule(collective, algorithm, root, numel, 4)
+    schedule = CollectivePlanner(topology, members).schedule(collective, algorithm, root, numel, 4)
     plan, payload, random = schedule.plan, schedule.payload, np.random.default_rng(2)
     sizes = [
         payload.edge(part.stop) - payload.edge(part.start) for part in map(plan.starts, range(p))

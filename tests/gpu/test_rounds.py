@@ -7,7 +7,7 @@ import pytest
 import simulators as sim
 from simulators.collectives import Plan, Round, gpu_jobs, on_gpu, values
 from simulators.collectives.algorithms import ALGORITHMS
-from simulators.collectives.planner import Planner
+from simulators.collectives.planner import CollectivePlanner
 from simulators.collectives.timing import CollectiveSchedule, RoutedPlan
 from simulators.errors import UnsupportedOp
 from simulators.tensors import gpu
@@ -29,7 +29,7 @@ def scheduled(collective, algorithm, p, numel, edges=None):
     cluster = (
         sim.Topology.preset("dgx-h100") if algorithm == "in_switch" else sim.Topology.cluster(1)
     )
-    planner = Planner(cluster.resized(p // gpus, gpus), range(p))
+    planner = CollectivePlanner(cluster.resized(p // gpus, gpus), range(p))
     return planner.schedule(collective, algorithm, p // 2, numel, 4, edges)
 
 

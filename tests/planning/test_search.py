@@ -60,6 +60,14 @@ def test_the_best_is_as_fast_as_the_best_of_all(topology):
     assert search(MODEL, topology, 32, top=4, **options)[0].seconds <= 1.02 * min(times)
 
 
+@pytest.mark.slow
+def test_messages_between_stages_count_on_a_thin_network():
+    thin = sim.Topology.cluster(4, 8, nics_per_node=1, nic_bandwidth="25 Gb/s", gpu="h100")
+    model, by_hand = Transformer.preset("llama2-13b"), Layout(tp=8, pp=4, global_batch=32)
+    best = search(model, thin, 32, top=2)[0]
+    assert best.seconds <= 1.02 * simulate_step(model, by_hand, thin).seconds
+
+
 def test_when_nothing_fits_the_nearest_is_shown():
     ranking = search(MODEL, cluster(memory="3 GB"), 8, tp=1, pp=1)
     assert ranking == []

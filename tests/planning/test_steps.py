@@ -1,4 +1,4 @@
-"""Planned steps against every rank simulated, against the real modules, and against closed forms."""
+"""Planned steps against every rank simulated, the real modules, and closed forms."""
 
 import random
 from dataclasses import replace
@@ -138,7 +138,7 @@ def test_a_slow_network_is_blamed_on_what_uses_it(model, layout, part):
 
 def test_a_layout_that_does_not_fit_is_still_timed():
     step = simulate_step(Transformer.preset("llama2-13b"), Layout(), h100s())
-    assert not step.fits
+    assert (step.fits, step.bottleneck) == (False, "memory")
     assert step.peak_memory > 18 * 13e9
     assert step.tokens_per_second == pytest.approx(8 * 4096 / step.seconds)
     assert step.mfu == pytest.approx(6 * 13e9 * step.tokens_per_second / (8 * 989e12), rel=0.15)
@@ -155,10 +155,10 @@ def test_what_no_published_step_covers_is_said():
     ("layout", "complaint"),
     [
         (Layout(tp=3), "tp=3 × pp=1 × cp=1 is 3, which does not divide 16"),
-        (Layout(tp=16), "tp=16 does not divide the model's 16 heads and 8 kv_heads"),
+        (Layout(tp=16), "tp=16 does not divide the model's 8 heads of keys and values"),
         (Layout(global_batch=20), "global_batch=20 .* micro_batch=1 × the 16 data-parallel"),
         (Layout(pp=16), "pp=16 × virtual_stages=1 is more than the model's 8 layers"),
-        (Layout(ep=2), "ep=2 does not divide the model's 0 experts"),
+        (Layout(ep=2), "ep=2 needs a model with experts"),
         (Layout(global_batch=2**30), "too many to simulate"),
     ],
 )

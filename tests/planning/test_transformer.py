@@ -18,6 +18,8 @@ LLAMA = {
     "max_position_embeddings": 131072,
     "vocab_size": 128256,
 }
+FAMILIES = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gpt2 gpt_neox opt bloom
+falcon phi3 olmo2 mpt gpt_bigcode starcoder2 gptj"""
 
 
 def read(folder, config, **changes):
@@ -60,8 +62,7 @@ def test_a_config_gives_the_preset_however_it_is_saved(tmp_path):
 @pytest.mark.filterwarnings("ignore::simulators.errors.SimulatorWarning")
 @pytest.mark.parametrize(
     "family",
-    "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gpt2 gpt_neox opt bloom falcon phi3 "
-    "olmo2 mpt gpt_bigcode starcoder2 gptj".split(),
+    FAMILIES.split(),
 )
 def test_a_config_counts_as_many_weights_as_the_real_model(family, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import simulators as sim
 from lab.examples import models
-from simulators.op_costs.figures import launch_seconds
+from simulators.op_costs.figures import job_figures, launch_seconds
 from simulators.tensors.memory import CATEGORIES
 
 pytestmark = pytest.mark.pytorch
@@ -391,3 +391,24 @@ def test_a_checkpoint_recomputes_for_as_long_as_its_forward_took(is_reentrant):
 
     again = [row for row in timed(program).spans if row["name"] == "recomputation"]
     assert sum(row["end"] - row["start"] for row in again) == pytest.approx(2 * PRODUCT, 0.02)
+
+
+def test_a_collective_on_another_stream_slows_the_kernels_beside_it():
+    def program(rank, elements):
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank)
+        a = torch.empty(8192, 8192, dtype=torch.bfloat16, device="cuda")
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            dist.all_reduce(torch.empty(elements, device="cuda"))
+        for _ in range(10):
+            a @ a
+        torch.cuda.current_stream().wait_stream(side)
+        a @ a
+
+    pair = sim.Topology.preset("dgx-h100").resized(1, 2)
+    alone, beside = (
+        sim.pytorch.run(program, 2, args=(elements,), topology=pair, device="meta").time
+        for elements in (1, 2**28)
+    )
+    lost = job_figures().contention * sim.estimate("all_reduce", 2**30, pair)
+    assert beside - alone == pytest.approx(lost, rel=0.05)
