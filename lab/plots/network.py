@@ -157,6 +157,8 @@ def matrix(ax: Axes, scene: TrafficTotals) -> None:
         axis.set_major_locator(
             MaxNLocator(8 if len(cells) <= 8 else 5, integer=True, min_n_ticks=1)
         )
+    if edge > 2000:  # numbers of four or five digits would run into each other
+        ax.xaxis.set_major_locator(MaxNLocator(2, integer=True))
 
 
 def grid(ax: Axes, scene: GridScene, numbers: History | None, after: int) -> None:

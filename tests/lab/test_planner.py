@@ -15,6 +15,7 @@ from simulators.planning import Transformer
 TINY = Transformer(layers=2, width=64, heads=4, vocabulary=128, sequence=32, name="tiny")
 CONFIG = {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 128, "n_positions": 32}
 FEW = {"tp": 2, "pp": [1, 2], "micro_batch": 1, "virtual_stages": 1, "recompute": "none", "top": 3}
+FEW["sharding"] = ["none", "zero1"]
 
 
 def planner_of(model=TINY, *arguments, **options):

@@ -93,7 +93,7 @@ function rowCells(row, { timeParts, memoryParts, capacity, top }, longest) {
   return [
     figure(row.duration),
     stacked(stackedBar(sized(timeParts, row.times), longest, seconds, hidden)),
-    ...row.figures.map(figure),
+    ...row.figures.map((words) => (/\d/.test(words) ? figure(words) : html("td", {}, words))),
     figure(bytes(totalOf(row.held))),
     stacked(
       stackedBar(sized(memoryParts, row.held), top, bytes, [], capacity ?? Infinity),

@@ -11,7 +11,9 @@ expect.set_options(timeout=60_000)
 
 BREAKOUT = "<b class=injected>$x$</b>"
 CONFIG = {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 128, "n_positions": 32}
-PLANNER = "planner = lab.Planner('gpt2', tp=[1, 2], pp=2, micro_batch=1, top=3); planner"
+PLANNER = """
+planner = lab.Planner("gpt2", tp=[1, 2], pp=2, micro_batch=1, sharding=["none", "zero1"], top=3)
+planner"""
 
 
 def type_in(box, text):
@@ -21,7 +23,6 @@ def type_in(box, text):
 
 def test_keys_choose_a_layout_and_the_button_searches_again(notebook):
     view = notebook.view(PLANNER)
-    expect(view.get_by_role("radio")).to_have_count(3)
     expect(view).to_contain_text("Expect an error of")
     expect(view.locator(".cl-row-totals")).to_contain_text("× 4")
     view.locator(".cl-stacked div").first.focus()
@@ -38,16 +39,26 @@ def test_keys_choose_a_layout_and_the_button_searches_again(notebook):
     view.get_by_role("radio").first.press("ArrowUp")
     name = view.locator("tr:has(:checked) label").inner_text().splitlines()[0]
     expect(view.locator(".cl-timeline h4")).to_contain_text(f"One step: {name}")
-    expect(notebook.show("planner.ranking.index(planner.prediction)")).to_contain_text("2")
+    is_last = "planner.prediction is planner.ranking[-1] is not planner.ranking[0]"
+    expect(notebook.show(is_last)).to_contain_text("True")
+
+
+def test_long_names_leave_room_for_the_bars(notebook):
+    view = notebook.view(
+        "lab.Planner('mixtral-8x7b', nodes=4, tp=2, pp=2, ep=8, micro_batch=1, virtual_stages=4, "
+        "recompute='selective', top=2)"
+    )
+    assert view.locator(".cl-table").evaluate("(box) => box.scrollWidth <= box.clientWidth")
 
 
 def test_errors_and_uploads_stay_text_and_lose_nothing(notebook):
     view = notebook.view(PLANNER)
     search = notebook.output.get_by_role("button", name="Search")
+    rows = view.get_by_role("radio").count()
     type_in(notebook.output.get_by_label("config", exact=True), BREAKOUT)
     search.click()
     expect(view.get_by_role("alert")).to_contain_text(f"Cannot read {BREAKOUT}")
-    expect(view.get_by_role("radio")).to_have_count(3)
+    expect(view.get_by_role("radio")).to_have_count(rows)
 
     content = json.dumps(CONFIG | {"model_type": BREAKOUT, "sliding_window": 8}).encode()
     with notebook.page.expect_file_chooser() as chooser:
