@@ -18,7 +18,16 @@ from simulators.engine.mailbox import Mailbox
 from simulators.engine.matching import Matcher
 from simulators.engine.rendezvous import CollectiveQueue, PostedCall, Rendezvous
 from simulators.errors import NotSupported, SimulatorError
+from simulators.network.cluster import Cluster
+from simulators.network.fabrics import Links
+from simulators.network.topology import Topology
 from simulators.trace.record import MESSAGE
+
+UNEQUAL_LINKS = (
+    "Some GPUs of a node have faster links than others, so the ranks that are folded together are "
+    "not quite equal. Each call takes as long as it does in the slowest group, which can add a few "
+    "per cent."
+)
 
 
 class FoldedMatcher(Matcher):
@@ -36,6 +45,8 @@ class FoldedMatcher(Matcher):
         self._planner_of = cache(self._planner_and_siblings)
         self._route_of = cache(self._route_message)
         super().__init__(*arguments)
+        if _has_unequal_links(self._topology):
+            self._record.notes[UNEQUAL_LINKS] = None
 
     def _queue(self, members: Sequence[int]) -> CollectiveQueue:
         return CollectiveQueue(self._fold.simulated_among(members))
@@ -148,3 +159,9 @@ class FoldedMatcher(Matcher):
         schedule = self._siblings[alone.routed].together(alone)
         schedule.members = members
         return schedule
+
+
+def _has_unequal_links(topology: Topology) -> bool:
+    node = topology.fabric.node if isinstance(topology.fabric, Cluster) else topology.fabric
+    cables = node.links if isinstance(node, Links) else ()
+    return len({speed for a, b, speed, _ in cables if type(a) is type(b) is int}) > 1

@@ -68,6 +68,12 @@ def job_figures() -> JobFigures:
     return JobFigures(**stored("jobs"))
 
 
+def with_overhead(tensor_bytes: float) -> int:
+    """Return what a GPU has in use when its tensors hold so many bytes."""
+    figures = job_figures()
+    return round(figures.context + (1 + figures.slack) * tensor_bytes)
+
+
 def launch_seconds() -> float:
     """Return the time that Python and PyTorch take to queue one op."""
     return float(stored("figures")["launch"])

@@ -10,7 +10,7 @@ from simulators import launch, phrases
 from simulators.context import RECOMPUTATION
 from simulators.hardware import peak_flops, plain_float32_flops
 from simulators.network.topology import Topology
-from simulators.op_costs.figures import job_figures
+from simulators.op_costs.figures import job_figures, with_overhead
 from simulators.planning.caveats import caveats_for
 from simulators.planning.layout import Layout, checked
 from simulators.planning.program import train_step
@@ -126,7 +126,7 @@ class Prediction:
 
     def caveats(self) -> list[str]:
         """Return sentences on the error to expect, and on what could make it larger here."""
-        return caveats_for(self.model, self.layout, self.run.topology)
+        return [*caveats_for(self.model, self.layout, self.run.topology), *self.run.notes]
 
     def summary(self) -> str:
         """Return the time and the memory with their parts, and the error to expect."""
@@ -222,12 +222,6 @@ def run_on_shapes(
     )
     run.topology = replace(run.topology, gpu=topology.gpu)
     return run
-
-
-def with_overhead(tensor_bytes: float) -> int:
-    """Return what a GPU has in use when its tensors hold so many bytes."""
-    figures = job_figures()
-    return round(figures.context + (1 + figures.slack) * tensor_bytes)
 
 
 def check_types(**arguments: object) -> None:

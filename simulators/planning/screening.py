@@ -14,10 +14,10 @@ from simulators import context, dist
 from simulators.hardware import GPU
 from simulators.models.llama import layers_by_stage
 from simulators.network.topology import Topology
-from simulators.op_costs.figures import job_figures
+from simulators.op_costs.figures import job_figures, with_overhead
 from simulators.planning.layers import LayerCosts, Layers
 from simulators.planning.layout import DTYPES, SHARDINGS, Layout
-from simulators.planning.prediction import run_on_shapes, with_overhead
+from simulators.planning.prediction import run_on_shapes
 from simulators.planning.program import Groups, always_reduces, message_size, recomputations
 from simulators.planning.transformer import Transformer
 from simulators.planning.weights import Weights, lasting_bytes

@@ -1,5 +1,6 @@
 """Looking for the fastest layouts that fit."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from dataclasses import fields
@@ -18,6 +19,7 @@ from simulators.units import show_seconds, show_size
 
 SHORTEST_PIECE = 8192  # tokens. Context parallelism is not tried with fewer on a rank.
 TUNING = "micro_batch", "virtual_stages", "recompute"  # in which the layouts of a family differ
+MOST_TRIES = 3  # simulations in one family
 MARGIN = 1.05  # a layout is simulated only if its estimate beats its rivals by this factor
 
 
@@ -124,22 +126,26 @@ def _rank(
     smallest = min(layouts, key=lambda layout: estimates[layout].memory)
     hopeful = [layout for layout in layouts if estimates[layout].memory <= topology.gpu.memory]
     best: dict[object, Prediction] = {}  # of each family
-    ranking, tries = Ranking(), 2 * top + 2
-    for layout in [*sorted(hopeful, key=estimates.__getitem__), smallest]:
+    too_large: list[Prediction] = []
+    ranking, tries, challenges = Ranking(), Counter[object](), top + 2
+    for layout in sorted(hopeful, key=estimates.__getitem__) or [smallest]:
         family = tuple(value for name, value in vars(layout).items() if name not in TUNING)
         rivals = [*ranking[top - 1 :], *filter(None, [best.get(family)])]
-        if any(rival.seconds < MARGIN * estimates[layout].seconds for rival in rivals):
+        promises = all(MARGIN * estimates[layout].seconds < rival.seconds for rival in rivals)
+        if tries[family] == MOST_TRIES or (rivals and not (promises and challenges)):
             continue
-        if ranking and tries <= 0:
-            break
         report("Simulating the best", min(len(ranking), top - 1), top)
-        step, tries = simulate_step(model, layout, topology), tries - 1
+        step = simulate_step(model, layout, topology)
+        tries[family] += 1
+        challenges -= bool(rivals)
         if not step.fits:
-            ranking.nearest = step
+            too_large.append(step)
         elif all(step.seconds < rival.seconds for rival in rivals):
             best[family] = step
             ranking[:] = sorted(best.values(), key=lambda each: each.seconds)[:top]
-    ranking.candidates, ranking.nearest = len(layouts), None if ranking else ranking.nearest
+    if not ranking:
+        ranking.nearest = min(too_large, key=lambda each: each.peak_memory)
+    ranking.candidates = len(layouts)
     return ranking
 
 

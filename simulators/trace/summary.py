@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 
 from simulators import phrases
+from simulators.hardware import GPU, is_well_known
 from simulators.network.topology import Topology
+from simulators.op_costs.figures import with_overhead
 from simulators.tensors.memory import CATEGORIES
 from simulators.trace.activity import ACTIVITIES, most_waited_for, stretches, waits
 from simulators.trace.faults import told
@@ -31,7 +33,7 @@ def summarise(record: Record, topology: Topology, ranks: int, time: float) -> li
         *_time_spent(record, ranks),
         *_training(typical_step(record)),
         *_op_costs(record),
-        *_memory(record),
+        *_memory(record, topology.gpu),
         *_calls(record),
         *_metrics(record),
         *_faults(record),
@@ -83,13 +85,18 @@ def _op_costs(record: Record) -> list[str]:
     return [f"Op costs: {record.op_costs} ({meaning})"]
 
 
-def _memory(record: Record) -> list[str]:
+def _memory(record: Record, gpu: GPU) -> list[str]:
     if not record.memory:
         return []
     rank, curve = max(record.memory.items(), key=lambda item: item[1].peak)
     at_peak = zip(CATEGORIES, curve.held[curve.held.sum(axis=1).argmax()], strict=True)
     parts = ", ".join(f"{name} {show_size(size)}" for name, size in at_peak if size)
-    return [f"Peak memory: {show_size(curve.peak)} on rank {rank} ({parts or 'empty tensors'})"]
+    lines = [f"Peak memory: {show_size(curve.peak)} on rank {rank} ({parts or 'empty tensors'})"]
+    if record.op_costs == "measured" and is_well_known(gpu):
+        total = with_overhead(curve.peak)
+        verdict = f", which would not fit in {show_size(gpu.memory)}" * (total > gpu.memory)
+        lines.append(f"  about {show_size(total)} with CUDA's context and the allocator{verdict}")
+    return lines
 
 
 def _calls(record: Record) -> list[str]:

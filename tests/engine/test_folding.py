@@ -184,3 +184,10 @@ def test_a_ring_goes_at_the_pace_of_its_slowest_hop():
 def test_what_cannot_be_folded_says_why(program, options, error, words):
     with pytest.raises(error, match=words):
         sim.run(program, 16, **{"device": "meta", "fold": (1, 16)} | options)
+
+
+@pytest.mark.parametrize(("preset", "is_noted"), [("dgx-1", True), ("pcie", False)])
+def test_folding_on_unequal_links_leaves_a_note(preset, is_noted):
+    options = {"topology": sim.Topology.preset(preset), "device": "meta", "fold": (1, 8)}
+    run = sim.run(lambda rank: dist.barrier(), 8, **options)
+    assert any("not quite equal" in note for note in run.notes) == is_noted

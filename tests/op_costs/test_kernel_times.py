@@ -250,3 +250,17 @@ def test_the_figures_and_the_published_errors_are_those_of_the_fit(shared_data):
     }
     medians = {title: 100 * np.median(errors) for title, errors in fitter.errors.items()}
     assert published == pytest.approx(medians, abs=1)
+
+
+@pytest.mark.parametrize(("gigabytes", "fits"), [(40, True), (84, False)])
+def test_a_summary_adds_the_memory_that_no_tensor_holds(gigabytes, fits):
+    def program(rank):
+        sim.empty(gigabytes * 10**9, dtype=sim.uint8)
+
+    ideal, real = (
+        sim.run(program, 1, device="meta", op_costs=model).summary()
+        for model in ("roofline", "measured")
+    )
+    assert "CUDA's context" in real
+    assert "CUDA's context" not in ideal
+    assert ("would not fit" not in real) == fits

@@ -68,6 +68,13 @@ def test_messages_between_stages_count_on_a_thin_network():
     assert best.seconds <= 1.02 * simulate_step(model, by_hand, thin).seconds
 
 
+def test_poor_estimates_do_not_shorten_the_list():
+    """This model waits for its launches, which the estimates leave out."""
+    tiny = Transformer(layers=4, width=64, heads=4, vocabulary=64, sequence=16)
+    choices = {"tp": [1, 2], "pp": 2, "micro_batch": 1, "sharding": ["none", "zero1"]}
+    assert len(search(tiny, cluster(), 4, top=3, **choices)) == 3
+
+
 def test_when_nothing_fits_the_nearest_is_shown():
     ranking = search(MODEL, cluster(memory="3 GB"), 8, tp=1, pp=1)
     assert ranking == []
