@@ -126,7 +126,7 @@ def main():
         if options.keep:
             options.keep.write_bytes(pickle.dumps(measured))
     found = fit_times(steps, measured) | fit_memory(steps, measured)
-    text = tomli_w.dumps({name: float(f"{value:.3g}") for name, value in found.items()})
+    text = tomli_w.dumps({name: float(f"{round(value, 4):.3g}") for name, value in found.items()})
     print(f"\n{text}")
     if options.write:
         head = "# Written by tools/fit_steps.py. figures.py says what each figure means.\n\n"

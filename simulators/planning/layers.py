@@ -72,8 +72,7 @@ class Layers:
         ends, targets = self._ends, empty(self._tokens, dtype=int64)
 
         def loss(x: Tensor) -> Tensor:
-            scores = ends.head(ends.norm(x))
-            return ends.loss(scores if self._layout.fused else scores.float(), targets)
+            return ends.loss(ends.head(ends.norm(x)).float(), targets)
 
         return self._captured([ends.norm, ends.head], loss)
 
