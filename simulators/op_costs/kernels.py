@@ -12,7 +12,6 @@ peaks. Real kernels fall short of that for a few reasons, and each has a figure 
 `tools/fit_kernels.py` fits the figures by calling these same functions.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,13 +80,13 @@ def _overlapped(arithmetic: Any, traffic: Any) -> Any:
 
 
 class KernelTimes:
-    """The times of kernels on one GPU. A model repeats few shapes, so they are remembered."""
+    """The times of kernels on one GPU."""
 
     def __init__(self, gpu: GPU) -> None:
         self._gpu, self._figures = gpu, figures_for(gpu)
-        self.seconds = lru_cache(maxsize=4096, typed=True)(self._seconds)
 
-    def _seconds(self, work: Work, nbytes: float, itemsize: int, allows_tf32: bool) -> float:
+    def seconds(self, work: Work, nbytes: float, itemsize: int, allows_tf32: bool) -> float:
+        """Return the time of one op's kernel."""
         gpu, figures = self._gpu, self._figures
         peak, products = peak_flops(gpu, itemsize), figures.products
         peaks = Peaks(peak, gpu.memory_bandwidth, generation_like(gpu).multiprocessors)

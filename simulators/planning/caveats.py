@@ -1,16 +1,17 @@
 """How far to trust a prediction: the error on published steps, and what those did not cover."""
 
-from simulators.network.topology import Topology
+from simulators.engine.folded_matching import UNEQUAL_LINKS
 from simulators.op_costs.figures import assumption_for, job_figures
 from simulators.planning.layout import Layout
 from simulators.planning.transformer import Transformer, config_of
+from simulators.trace.run import Run
 
 PUBLISHED_CARDS = "a100", "a100-40gb", "h100", "h200"  # the last has the chip of the third
 
 
-def caveats_for(model: Transformer, layout: Layout, topology: Topology) -> list[str]:
+def caveats_for(model: Transformer, layout: Layout, run: Run) -> list[str]:
     """Return a sentence on the error to expect, and one for each reason to expect more."""
-    figures, gpu = job_figures(), topology.gpu
+    figures, gpu = job_figures(), run.topology.gpu
     unchecked = {
         f"the GPU {gpu.name!r}": gpu.name not in PUBLISHED_CARDS,
         "experts": model.experts,
@@ -36,6 +37,8 @@ def caveats_for(model: Transformer, layout: Layout, topology: Topology) -> list[
             "When folded, the rank with the busiest experts stands for all, so the others' wait "
             "for it shows as compute."
         )
+    if UNEQUAL_LINKS in run.notes:
+        sentences.append(UNEQUAL_LINKS)
     if assumption := assumption_for(gpu):
         sentences.append(assumption)
     return sentences

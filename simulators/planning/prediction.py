@@ -126,7 +126,7 @@ class Prediction:
 
     def caveats(self) -> list[str]:
         """Return sentences on the error to expect, and on what could make it larger here."""
-        return [*caveats_for(self.model, self.layout, self.run.topology), *self.run.notes]
+        return caveats_for(self.model, self.layout, self.run)
 
     def summary(self) -> str:
         """Return the time and the memory with their parts, and the error to expect."""

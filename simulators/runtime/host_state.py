@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TextIO
 
 from greenlet import getcurrent, greenlet
@@ -11,6 +11,7 @@ from simulators.calls import SharedDistState
 from simulators.engine.protocol import Request
 from simulators.op_costs.figures import assumption_for
 from simulators.op_costs.kernels import KernelTimes
+from simulators.op_costs.work import Work, flops_of
 from simulators.runtime.file_log import FileLog
 from simulators.runtime.gpu_memory import CycleCollector, RankMemory
 from simulators.runtime.settings import RunSettings
@@ -49,3 +50,16 @@ class HostState:
         if assumed := assumption_for(self.settings.gpu):
             self.record.notes[assumed] = None
         return KernelTimes(self.settings.gpu)
+
+    @cached_property
+    def op_seconds(self) -> Callable[[Work, float, int, bool], float]:
+        """The function that times an op on the GPU. A model repeats few shapes, so it remembers."""
+        gpu, kernels = self.settings.gpu, self.kernels
+
+        @lru_cache(maxsize=4096, typed=True)
+        def seconds(work: Work, nbytes: float, itemsize: int, allows_tf32: bool) -> float:
+            if kernels and nbytes:  # with no bytes to move, there is no kernel
+                return kernels.seconds(work, nbytes, itemsize, allows_tf32)
+            return gpu.roofline(flops_of(work), nbytes, itemsize)
+
+        return seconds

@@ -102,10 +102,10 @@ class RankClock:
         span = self._op_span
         if span is None or span.phase != self.phase:
             span = self._begin_op_span(self.phase, self.line())
-        seconds = self.seconds_of(work, nbytes, itemsize, device, self.allows_tf32)
         if device.has_own_speed:  # its FLOPs are not the GPU's, and do not count towards MFU
-            self._advance(seconds)
+            self._advance(device.roofline(self.host.settings.gpu, flops_of(work), nbytes, itemsize))
             return
+        seconds = self.host.op_seconds(work, nbytes, itemsize, self.allows_tf32)
         span.flops[itemsize] += flops_of(work)
         if self.host.kernels and nbytes:
             idle = max((self.launches.launch() if launched is None else launched) - self.now, 0)
@@ -114,17 +114,6 @@ class RankClock:
                 self.launches.ends_at(self.now)
         else:
             self._advance(seconds)
-
-    def seconds_of(
-        self, work: Work, nbytes: float, itemsize: int, device: Device, allows_tf32: bool
-    ) -> float:
-        """Return the time of an op's kernel, with nothing else in its way."""
-        host = self.host
-        if device.has_own_speed:
-            return device.roofline(host.settings.gpu, flops_of(work), nbytes, itemsize)
-        if (kernels := host.kernels) and nbytes:  # with no bytes to move, there is no kernel
-            return kernels.seconds(work, nbytes, itemsize, allows_tf32)
-        return host.settings.gpu.roofline(flops_of(work), nbytes, itemsize)
 
     def work_through(self, burst: Burst) -> None:
         """Spend the time of many ops at once."""

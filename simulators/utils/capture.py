@@ -185,14 +185,15 @@ class _CapturingRank:
         return getattr(self._rank, name)
 
     def work(self, work: Work, nbytes: float, itemsize: int, device: Any) -> None:
-        seconds = self._rank.seconds_of(work, nbytes, itemsize, device, self.allows_tf32)
-        burst = self._burst()
-        if not device.has_own_speed:
-            burst.flops[itemsize] += flops_of(work)
-            if nbytes:
-                self._launched, burst.kernels = self.launches.launch(), burst.kernels + 1
-                burst.launching = self._launched - self._began
-        burst.add(work, seconds)
+        host, burst = self._rank.host, self._burst()
+        if device.has_own_speed:
+            burst.add(0, device.roofline(host.settings.gpu, flops_of(work), nbytes, itemsize))
+            return
+        burst.flops[itemsize] += flops_of(work)
+        if nbytes:
+            self._launched, burst.kernels = self.launches.launch(), burst.kernels + 1
+            burst.launching = self._launched - self._began
+        burst.add(work, host.op_seconds(work, nbytes, itemsize, self.allows_tf32))
 
     def charge(self, seconds: float, name: str = "compute") -> None:
         self._burst().add(0, seconds)
