@@ -1,6 +1,7 @@
 """One transfer that stands for many, which run the same plan at the same time on other ranks."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ class Siblings:
     """
 
     def __init__(self, routed: RoutedPlan, groups: Array) -> None:
-        self._vertices = _vertices(routed, groups)
+        self.groups, self._routed, self._vertices = groups, routed, _vertices(routed, groups)
         alone = self._loads(routed, vertices_of(routed.plan, routed.topology, routed.members))
         together = self._loads(routed, self._vertices)
         outermost = self._loads(routed, self._vertices[[0, -1]])
@@ -48,6 +49,21 @@ class Siblings:
         joint.set_times(np.array(schedule.waits), np.multiply(schedule.drains, self._slowdowns))
         return joint
 
+    def busy(self, schedule: CollectiveSchedule) -> Array:
+        """Return for how long they keep each directed link busy, given the schedule of one."""
+        routed, drains = self._routed, np.multiply(schedule.drains, schedule.repeats)
+        alone = self._loads(routed, vertices_of(routed.plan, routed.topology, routed.members))
+        seconds = np.zeros(2 * len(routed.topology.fabric.graph.bandwidth))
+        rounds = [drains.sum()] if routed.kernel else drains
+        for own, joint, drain in zip(
+            alone, self._loads(routed, self._vertices), rounds, strict=True
+        ):
+            if own.seconds_per_byte:
+                seconds[joint.links] += (
+                    drain / own.seconds_per_byte * joint.weights / joint.bandwidths
+                )
+        return seconds
+
     @staticmethod
     def _loads(routed: RoutedPlan, vertices: Array) -> list[Load]:
         """Return the load of each round between these endpoints, or for a kernel their sum."""
@@ -58,6 +74,23 @@ class Siblings:
         for step, (load, size) in zip(routed.plan.rounds, routes, strict=True):
             total.add(load, size.max(initial=0) * step.repeat)
         return [total.load()]
+
+
+def slowest_of(kinds: Sequence[tuple[Siblings, CollectiveSchedule]]) -> CollectiveSchedule:
+    """Return one schedule for siblings of several kinds, each kind with a plan of its own.
+
+    It is that of the slowest kind, which drains more slowly still if the others use its links.
+    """
+    joint = [siblings.together(alone) for siblings, alone in kinds]
+    slowest = max(joint, key=lambda schedule: schedule.time)
+    if len(kinds) > 1:
+        busy = [siblings.busy(alone) for siblings, alone in kinds]
+        own = busy[joint.index(slowest)].max()
+        slowdown = np.sum(busy, axis=0).max() / own if own else 1
+        slowest.set_times(np.array(slowest.waits), np.multiply(slowest.drains, slowdown))
+        groups = np.concatenate([siblings.groups for siblings, _ in kinds])
+        slowest.siblings = _vertices(slowest.routed, groups)  # for the traffic, which is alike
+    return slowest
 
 
 def _vertices(routed: RoutedPlan, groups: Array) -> Array:

@@ -91,7 +91,7 @@ class Fold:
 
 def fold_for(shape: Any, world_size: int, injections: Sequence[Injection[Fault]]) -> Fold:
     """Check the `fold=` of a run, and keep the ranks apart that its faults concern."""
-    if not isinstance(shape, tuple | list):
+    if not isinstance(shape, tuple | list | np.ndarray):
         raise TypeError(
             f"fold is the shape of a mesh, such as (1, {world_size}) if all ranks do the same "
             f"work, not {shape!r:.60}."

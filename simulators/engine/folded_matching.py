@@ -10,7 +10,7 @@ import numpy as np
 from simulators.arrays import Array
 from simulators.calls import Call
 from simulators.collectives.planner import CollectivePlanner, key_of
-from simulators.collectives.siblings import Siblings
+from simulators.collectives.siblings import Siblings, slowest_of
 from simulators.collectives.timing import CollectiveSchedule, RoutedPlan
 from simulators.engine import agreement
 from simulators.engine.fold import Fold
@@ -19,14 +19,13 @@ from simulators.engine.matching import Matcher
 from simulators.engine.rendezvous import CollectiveQueue, PostedCall, Rendezvous
 from simulators.errors import NotSupported, SimulatorError
 from simulators.network.cluster import Cluster
-from simulators.network.fabrics import Links
+from simulators.network.fabrics import Links, Torus
 from simulators.network.topology import Topology
 from simulators.trace.record import MESSAGE
 
 UNEQUAL_LINKS = (
-    "Some GPUs of a node have faster links than others, so the ranks that are folded together are "
-    "not quite equal. Each call takes as long as it does in the slowest group, which can add a few "
-    "per cent."
+    "The groups that are folded together are not quite equal, since some have other links than the "
+    "rest. Each call takes as long as in the slowest group, so times are less exact than unfolded."
 )
 
 
@@ -42,7 +41,7 @@ class FoldedMatcher(Matcher):
         self._mailboxes: dict[Hashable, Mailbox] = defaultdict(Mailbox)
         self._schedules: dict[Hashable, CollectiveSchedule] = {}
         self._siblings: dict[RoutedPlan, Siblings] = {}
-        self._planner_of = cache(self._planner_and_siblings)
+        self._planners_of = cache(self._planners_and_siblings)
         self._route_of = cache(self._route_message)
         super().__init__(*arguments)
         if _has_unequal_links(self._topology):
@@ -91,7 +90,7 @@ class FoldedMatcher(Matcher):
         if key not in self._schedules:
             routed, pairs, _ = self._route_of(*key[:3])
             alone = CollectiveSchedule(routed, *key[3:])
-            self._schedules[key] = self._together(alone, pairs, key[1:3])
+            self._schedules[key] = self._together([(alone, pairs)], key[1:3])
         return self._schedules[key]
 
     # Collectives.
@@ -116,14 +115,17 @@ class FoldedMatcher(Matcher):
                 f"Its root, rank {call.peer}, is folded into a rank that is not the root. Use the "
                 "group's first rank as the root, or run without fold=."
             )
-        (planner, groups), numel, edges = self._planner_of(call.group), call.numel, None
+        numel, edges = call.numel, None
         if call.kind == "all_to_all":
             sent = self._sent_splits(calls, members)
             numel, edges = int(sent.sum()), np.append(0, np.cumsum(sent)) if splits else None
         kind = "all_reduce" if call.kind == "barrier" else call.kind
         root = 0 if call.peer is None else members.index(call.peer)
-        alone = planner.schedule(kind, call.algorithm, root, numel, call.dtype.itemsize, edges)
-        schedule = self._schedules[key, splits] = self._together(alone, groups, members)
+        request = kind, call.algorithm, root, numel, call.dtype.itemsize, edges
+        kinds = [
+            (planner.schedule(*request), own) for planner, own in self._planners_of(call.group)
+        ]
+        schedule = self._schedules[key, splits] = self._together(kinds, members)
         return schedule
 
     def _sent_splits(self, calls: Sequence[Call], members: Sequence[int]) -> Array:
@@ -140,9 +142,18 @@ class FoldedMatcher(Matcher):
             rows.append(sends * receives[place] // from_itself if from_itself else sends)
         return np.array(rows)
 
-    def _planner_and_siblings(self, group: int) -> tuple[CollectivePlanner, Array]:
+    def _planners_and_siblings(self, group: int) -> list[tuple[CollectivePlanner, Array]]:
+        """Sort a group's siblings by where they cross from one node to the next.
+
+        Groups of 3 on nodes of 8 are of three kinds, and each kind needs a plan of its own.
+        """
         groups = self._fold.siblings(self._record.groups[group])
-        return CollectivePlanner(self._topology, self._widest(groups)), groups
+        crossings = np.diff(groups // self._topology.gpus_per_node) != 0
+        kind_of = np.unique(np.packbits(crossings, axis=1), axis=0, return_inverse=True)[1].ravel()
+        kinds = [groups[kind_of == kind] for kind in range(kind_of.max() + 1)]
+        if len(kinds) > 1:
+            self._record.notes[UNEQUAL_LINKS] = None
+        return [(CollectivePlanner(self._topology, tuple(own[0].tolist())), own) for own in kinds]
 
     # Both.
 
@@ -152,16 +163,20 @@ class FoldedMatcher(Matcher):
         return tuple(groups[np.count_nonzero(np.diff(nodes), axis=1).argmax()].tolist())
 
     def _together(
-        self, alone: CollectiveSchedule, groups: Array, members: Any
+        self, kinds: Sequence[tuple[CollectiveSchedule, Array]], members: Any
     ) -> CollectiveSchedule:
-        if alone.routed not in self._siblings:
-            self._siblings[alone.routed] = Siblings(alone.routed, groups)
-        schedule = self._siblings[alone.routed].together(alone)
+        """Return the schedule of all siblings, from that of one group of each kind."""
+        for alone, groups in kinds:
+            if alone.routed not in self._siblings:
+                self._siblings[alone.routed] = Siblings(alone.routed, groups)
+        schedule = slowest_of([(self._siblings[alone.routed], alone) for alone, _ in kinds])
         schedule.members = members
         return schedule
 
 
 def _has_unequal_links(topology: Topology) -> bool:
     node = topology.fabric.node if isinstance(topology.fabric, Cluster) else topology.fabric
+    if isinstance(node, Torus):
+        return len(node.shape) > 1
     cables = node.links if isinstance(node, Links) else ()
     return len({speed for a, b, speed, _ in cables if type(a) is type(b) is int}) > 1

@@ -1,6 +1,7 @@
 """How far to trust a prediction: the error on published steps, and what those did not cover."""
 
 from simulators.engine.folded_matching import UNEQUAL_LINKS
+from simulators.hardware import generation_like
 from simulators.op_costs.figures import assumption_for, job_figures
 from simulators.planning.layout import Layout
 from simulators.planning.transformer import Transformer, config_of
@@ -37,6 +38,8 @@ def caveats_for(model: Transformer, layout: Layout, run: Run) -> list[str]:
             "When folded, the rank with the busiest experts stands for all, so the others' wait "
             "for it shows as compute."
         )
+    if layout.dtype == "bf16" and generation_like(gpu).capability < (8, 0):
+        sentences.append(f"The GPU {gpu.name!r} has no bfloat16, so train with dtype='fp16'.")
     if UNEQUAL_LINKS in run.notes:
         sentences.append(UNEQUAL_LINKS)
     if assumption := assumption_for(gpu):

@@ -16,7 +16,6 @@ from simulators.planning.layout import DTYPES, Layout
 from simulators.planning.transformer import Transformer, config_of
 from simulators.tensors.dtypes import float32, int64
 from simulators.tensors.ops.creation import empty, empty_like
-from simulators.tensors.parts import EXPERT, parts_of
 from simulators.tensors.tensor import Tensor
 from simulators.utils.capture import Tape, capture
 
@@ -97,11 +96,11 @@ class Layers:
             forward, backward = (
                 tape.overlapped(*TENSOR_PARALLEL_COLLECTIVES) for tape in (forward, backward)
             )
-        sizes = [(p.numel(), EXPERT in parts_of(p)) for p in layer.parameters()]
-        experts = sum(size for size, is_expert in sizes if is_expert)
+        sizes = {name: parameter.numel() for name, parameter in layer.named_parameters()}
+        experts = sum(size for name, size in sizes.items() if ".experts." in name)
         for parameter in layer.parameters():  # the step has its own, for all the layers
             parameter.data = empty(0, dtype=dtype)
-        return LayerCosts(forward, backward, sum(size for size, _ in sizes) - experts, experts)
+        return LayerCosts(forward, backward, sum(sizes.values()) - experts, experts)
 
 
 def slowdowns(layout: Layout, gpu: GPU) -> dict[str, Any]:

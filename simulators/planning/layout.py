@@ -23,7 +23,7 @@ class Layout:
     parallelism, in that order, so the most talkative groups stay within a node.
 
     Attributes:
-        tp: The ranks that split each matrix.
+        tp: The ranks that split each matrix, except those of experts.
         pp: The stages of the pipeline, which runs 1F1B. The layers need not divide by them.
         cp: The ranks that split each sequence, with ring attention.
         ep: The neighbouring ranks that split the experts between them.
@@ -70,6 +70,7 @@ class Layout:
             if name in CHOICES:
                 if value not in CHOICES[name]:
                     advice = phrases.choices(value, CHOICES[name])
+                    advice += ' FSDP is "zero3", and DDP "none".' * (name == "sharding")
                     raise ValueError(f"There is no {name}={value!r}. {advice}")
             elif value is not None or name not in ("global_batch", "overlap_tp"):
                 is_flag = name in ("sequence_parallel", "fused", "overlap_tp")

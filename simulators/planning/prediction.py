@@ -133,7 +133,8 @@ class Prediction:
         gpus, gpu = self.run.world_size, self.run.topology.gpu
         replicas = phrases.counted(self.layout.replicas(gpus), "replica")
         passes = self.layout.micro_batches(gpus)
-        times = (f"{part} {s / self.seconds:.1%}" for part, s in self.time.items() if s > 1e-9)
+        least = self.seconds / 2000  # what would be shown as 0.0%
+        times = (f"{part} {s / self.seconds:.1%}" for part, s in self.time.items() if s >= least)
         sizes = (f"{part} {show_size(size)}" for part, size in self.memory.items() if size)
         room = (
             f"fits in {show_size(gpu.memory)}"
@@ -182,7 +183,7 @@ def simulate_step(
         layout: How the step is divided between the GPUs.
         topology: The cluster.
         fold: Whether one rank of each stage stands for the others. False simulates every rank,
-            which gives the same time far more slowly.
+            which is far slower and, unless a caveat says otherwise, gives the same time.
 
     Raises:
         InvalidShape: If the layout is impossible. The message names the sizes at fault.

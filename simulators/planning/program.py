@@ -181,7 +181,7 @@ def train_step(rank: int, model: Transformer, layout: Layout, gpu: GPU) -> None:
     if model.tied and layout.pp > 1 and groups.pp.rank() in (0, layout.pp - 1):
         ranks = dist.get_process_group_ranks(groups.pp)
         ends = dist.new_group([ranks[0], ranks[-1]], use_local_synchronization=True)
-        size = model.vocabulary * model.width // layout.tp
+        size = model.vocabulary // layout.tp * model.width
         size //= 1 if layout.sharding == "none" else groups.replicas.size()
         shared = weights[-1 if groups.pp.rank() else 0].reduced[:size]
         dist.all_reduce(shared, group=ends, name="tied gradients")

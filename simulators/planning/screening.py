@@ -71,7 +71,7 @@ class Screening:
         counts = (sum(map(len, dealt[stage::pp])) for stage in range(pp))
         stages = [list(islice(cycle(blocks), count)) for count in counts]
         stages[0].insert(0, embedding)
-        stages[-1].append(head)
+        stages[-1].append(head._replace(weights=0) if self._model.tied and pp == 1 else head)
         return stages
 
     def _layers(self, layout: Layout) -> list[LayerPass]:
@@ -111,9 +111,13 @@ class Screening:
         """About one message of each chunk is waited for, and all those that fill the pipeline."""
         if layout.pp == 1:
             return 0
-        seconds = message_size(self._model, layout) / PROBE * self._message(layout.pp, layout.dtype)
-        chunks = layout.micro_batches(self._topology.world_size) * layout.virtual_stages
-        return seconds * (chunks + 2 * (layout.pp - 1))
+        model, gpus = self._model, self._topology.world_size
+        messages = layout.micro_batches(gpus) * layout.virtual_stages + 2 * (layout.pp - 1)
+        elements = messages * message_size(model, layout)
+        if model.tied:  # the two ends add up their gradients, which are in float32
+            holders = layout.tp if layout.sharding == "none" else gpus // layout.pp
+            elements += 2 * model.vocabulary * model.width // holders
+        return elements / PROBE * self._message(layout.pp, layout.dtype)
 
     def _time_message(self, pp: int, dtype: str) -> float:
         run = run_on_shapes(_message, (Layout(pp=pp, dtype=dtype),), self._topology, pp)

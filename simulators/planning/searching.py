@@ -1,5 +1,6 @@
 """Looking for the fastest layouts that fit."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
@@ -43,8 +44,15 @@ class Ranking(list[Prediction]):
 
     def table(self) -> str:
         """Return a row for each layout, with its time, its memory and what limits it."""
-        sizes = [name for name in _COLUMNS if name not in ("cp", "ep") or _is_used(name, self)]
-        head = ["", *(_COLUMNS[name] for name in sizes), "step", "MFU", "memory", "limited by"]
+        sizes = [each.name for each in fields(Layout) if _is_telling(each.name, self)]
+        head = [
+            "",
+            *(_HEADINGS.get(name, name) for name in sizes),
+            "step",
+            "MFU",
+            "memory",
+            "limited by",
+        ]
         rows = [
             [
                 str(place),
@@ -59,16 +67,18 @@ class Ranking(list[Prediction]):
         return Text(phrases.table([head, *rows]))
 
 
-_COLUMNS = {name: name for name in ("tp", "pp", "cp", "ep")} | {
-    "virtual_stages": "chunks",
-    "micro_batch": "micro",
-    "sharding": "sharding",
-    "recompute": "recompute",
-}
+_HEADINGS = {"virtual_stages": "chunks", "micro_batch": "micro"}
 
 
-def _is_used(size: str, ranking: Ranking) -> bool:
-    return any(getattr(each.layout, size) > 1 for each in ranking)
+def _is_telling(setting: str, ranking: Ranking) -> bool:
+    """Return whether a setting needs a column. Sequence parallelism usually just goes with tp."""
+    layouts = [each.layout for each in ranking]
+    if setting in ("cp", "ep"):
+        return any(getattr(layout, setting) > 1 for layout in layouts)
+    if setting == "sequence_parallel":
+        layouts = [layout for layout in layouts if layout.tp > 1]
+    values = {getattr(layout, setting) for layout in layouts}
+    return len(values) > 1 or setting in ("tp", "pp", "sharding", *TUNING)
 
 
 def search(
@@ -166,7 +176,7 @@ def _candidates(
     gpus = topology.world_size
     known = [each.name for each in fields(Layout) if each.name != "global_batch"]
     options: dict[str, Iterable[Any]] = {
-        "tp": [tp for tp in _divisors(gpus, topology.gpus_per_node) if model.kv_heads % tp == 0],
+        "tp": _divisors(math.gcd(topology.gpus_per_node, model.kv_heads), gpus),
         "pp": _divisors(gpus, model.layers),
         "cp": [
             cp for cp in _divisors(gpus, model.sequence // SHORTEST_PIECE) if cp.bit_count() == 1

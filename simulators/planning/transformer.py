@@ -1,6 +1,6 @@
 """The shape of a language model, which is all that its costs depend on."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from simulators import fileio, phrases, units
@@ -17,7 +17,7 @@ class Transformer:
     """The sizes of a decoder-only language model, and the length of its sequences.
 
     `Transformer.preset` has well-known ones, and `Transformer.from_config` reads a `config.json`.
-    To change a size, use `dataclasses.replace`.
+    Both take changes. `dataclasses.replace` works too, but keeps the defaults that were worked out.
 
     Attributes:
         layers: The number of blocks, up to 1,024.
@@ -65,11 +65,15 @@ class Transformer:
         sizes = "layers", "width", "heads", "kv_heads", "ffn_width", "vocabulary", "sequence"
         own.update({name: positive(own[name], name) for name in (*sizes, "top_k")})
         own.update(gated=flag(self.gated, "gated"), tied=flag(self.tied, "tied"))
+        own["experts"] = units.whole(self.experts, "experts")
+        own["imbalance"] = units.real(self.imbalance, "imbalance")
+        if self.head_dim is not None:
+            own["head_dim"] = positive(self.head_dim, "head_dim")
         if self.layers > MOST_LAYERS:
             raise InvalidShape(f"A model may have {MOST_LAYERS:,} layers, not {self.layers:,}.")
-        if units.whole(self.experts, "experts") and self.experts < self.top_k:
+        if self.experts and self.experts < self.top_k:
             raise InvalidShape(f"A token cannot take top_k={self.top_k} of {self.experts} experts.")
-        if not units.real(self.imbalance, "imbalance") >= 1:
+        if not self.imbalance >= 1:
             raise InvalidShape(f"imbalance must be 1 or more, not {self.imbalance}.")
         config_of(self)  # which checks the heads
 
@@ -83,7 +87,7 @@ class Transformer:
         spelt = str(name).strip().lower().replace("llama-", "llama").replace("gpt-", "gpt")
         if spelt not in PRESETS:
             raise ValueError(f"There is no model {name!r}. {phrases.choices(name, PRESETS)}")
-        return replace(cls(name=spelt, **PRESETS[spelt]), **changes)
+        return cls(**{"name": spelt, **PRESETS[spelt], **changes})
 
     @classmethod
     def from_config(cls, path: fileio.PathLike, **changes: Any) -> Self:
@@ -96,7 +100,7 @@ class Transformer:
         Raises:
             InvalidFormat: If the file is not such a configuration.
         """
-        return cls(**hugging_face.read(path) | changes)
+        return cls(**hugging_face.read(path, changes))
 
     @property
     def parameters(self) -> int:

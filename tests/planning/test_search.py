@@ -75,6 +75,15 @@ def test_poor_estimates_do_not_shorten_the_list():
     assert len(search(tiny, cluster(), 4, top=3, **choices)) == 3
 
 
+def test_a_tied_head_is_not_counted_twice_and_the_table_shows_what_differs():
+    model = replace(MODEL, layers=1, vocabulary=500_000, tied=True, sequence=16)
+    one = sim.Topology.switch(1)
+    needed = simulate_step(model, Layout(dtype="fp16"), one).peak_memory
+    small = replace(one, gpu=replace(one.gpu, memory=1.01 * needed))
+    ranking = search(model, small, 1, recompute="none", dtype=["bf16", "fp16"])
+    assert all(word in ranking.table() for word in ("dtype", "bf16", "fp16"))
+
+
 def test_when_nothing_fits_the_nearest_is_shown():
     ranking = search(MODEL, cluster(memory="3 GB"), 8, tp=1, pp=1)
     assert ranking == []

@@ -57,6 +57,29 @@ def test_folding_changes_nothing(seed, nodes):
     assert folded.time == pytest.approx(whole.time, abs=0.01 * whole.seconds)
 
 
+@pytest.mark.parametrize(("tp", "preset"), [(3, "dgx-h100"), (6, "ethernet")])
+def test_groups_that_straddle_nodes_fold_nearly_right_and_say_so(tp, preset):
+    model, cluster = Transformer.preset("gpt2", layers=1), sim.Topology.preset(preset, 3)
+    folded, whole = (
+        simulate_step(model, Layout(tp=tp, micro_batch=8), cluster, fold=how)
+        for how in (True, False)
+    )
+    assert folded.seconds == pytest.approx(whole.seconds, rel=0.1)
+    assert "not quite equal" in folded.summary()
+
+
+def test_tied_ends_agree_on_a_vocabulary_that_does_not_divide():
+    model, four = Transformer.preset("gpt2", layers=2), h100s().resized(1, 4)
+    assert simulate_step(model, Layout(tp=2, pp=2), four, fold=False).fits
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+def test_experts_are_sharded_over_all_the_ranks_that_have_them(ep):
+    model, layout = replace(SMALL, experts=8), {"sequence_parallel": True, "sharding": "zero3"}
+    step = simulate_step(model, Layout(tp=4, ep=ep, **layout), h100s())
+    assert step.memory["optimizer"] == pytest.approx(model.parameters, rel=0.05)  # 8 bytes over 8
+
+
 def really_train(rank, layout):
     with parallel.deferred():
         model = Llama(config_of(LLAMA))

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from simulators.errors import FileError, InvalidFormat, InvalidShape, SimulatorWarning
@@ -94,6 +95,26 @@ def test_a_bad_config_is_named_with_its_fault(content, complaint, tmp_path):
 def test_a_missing_config_is_named(tmp_path):
     with pytest.raises(FileError, match=r"config\.json"):
         Transformer.from_config(tmp_path)
+
+
+def test_a_change_supplies_what_a_config_lacks_and_defaults_follow_it(tmp_path):
+    lacking = {key: value for key, value in LLAMA.items() if key != "vocab_size"}
+    assert read(tmp_path, lacking, vocabulary=128_256) == Transformer.preset("llama3-8b")
+    assert read(tmp_path, LLAMA | {"hidden_act": None, "rms_norm_eps": 1e-5}).gated
+    wider = Transformer.preset("gpt2", width=1536, heads=24)
+    assert (wider.kv_heads, wider.ffn_width) == (24, 6144)
+
+
+def test_numpys_small_integers_do_not_overflow():
+    model = Transformer.preset("mixtral-8x7b", experts=np.int32(8), head_dim=np.int32(128))
+    assert model.parameters == Transformer.preset("mixtral-8x7b").parameters
+
+
+def test_unknown_sizes_of_experts_give_a_warning(tmp_path):
+    with pytest.warns(SimulatorWarning, match="ffn_config.moe_num_experts, interleave_moe_layer"):
+        read(
+            tmp_path, LLAMA | {"ffn_config": {"moe_num_experts": 4}, "interleave_moe_layer_step": 2}
+        )
 
 
 def test_what_is_not_modelled_gives_a_warning(tmp_path):
