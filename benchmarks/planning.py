@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from tempfile import TemporaryDirectory
 
 from report import report
 
@@ -31,8 +32,9 @@ def large():
     layout = Layout(tp=8, pp=16, virtual_stages=8, global_batch=2048, sharding="zero2", **tuned)
     step, seconds = timed(lambda: simulate_step(model, layout, h100s(16_384)))
     report("Llama 3 405B on 16,384 GPUs", seconds, "s", at_most=60)
-    _, seconds = timed(lambda: lab.show(step.run)._repr_mimebundle_())
-    report("  its dashboard", seconds, "s", at_most=30)
+    with TemporaryDirectory() as folder:
+        _, seconds = timed(lambda: lab.Dashboard(step.run).save_html(f"{folder}/step.html"))
+    report("  its dashboard, as a page", seconds, "s", at_most=30)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     report("  the memory of both", peak / 1e9, "GB", at_most=2)
 

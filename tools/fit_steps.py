@@ -105,12 +105,12 @@ def fit_memory(steps, measured):
     pairs = zip(steps, measured, strict=True)
     rows = [(step.family, own[2], step.peak_memory) for step, own in pairs if step.peak_memory]
     families, tensors, published = map(np.array, zip(*rows, strict=True))
-    model = LinearModel(families, tensors, np.c_[np.full(len(rows), 1e9), tensors], published)
+    model = LinearModel(families, tensors, np.full((len(rows), 1), 1e9), published)
     values, errors = model.fit(), model.left_out()
     print(
         model.table(unfitted=model.errors(0 * values), fitted=model.errors(values), left_out=errors)
     )
-    return {"context": 1e9 * values[0], "slack": values[1], "memory_error": np.abs(errors).mean()}
+    return {"overhead": 1e9 * values[0], "memory_error": np.abs(errors).mean()}
 
 
 def main():

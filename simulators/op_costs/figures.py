@@ -50,8 +50,7 @@ class JobFigures(NamedTuple):
     heat: float  # how much of its `throttling` a card that never rests adds to each product again
     untuned_attention: float  # what older kernels, biases and dropout add, as a share
     extra_traffic: float  # what casts, copies, biases and dropout add to the memory-bound ops
-    context: float  # the bytes of the CUDA context and the libraries' buffers
-    slack: float  # what the allocator holds over the tensors' bytes, as a share of them
+    overhead: float  # the bytes of the CUDA context, the libraries and the allocator's slack
     time_error: float  # the mean error of a step's time, in families that were left out of the fit
     worst_time_error: float  # that of the worst such family
     memory_error: float
@@ -70,8 +69,7 @@ def job_figures() -> JobFigures:
 
 def with_overhead(tensor_bytes: float) -> int:
     """Return what a GPU has in use when its tensors hold so many bytes."""
-    figures = job_figures()
-    return round(figures.context + (1 + figures.slack) * tensor_bytes)
+    return round(tensor_bytes + job_figures().overhead)
 
 
 def launch_seconds() -> float:
