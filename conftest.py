@@ -13,7 +13,11 @@ os.environ["TQDM_DISABLE"] = "1"  # whether a progress bar appears depends on th
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PYTORCH_LESSON = "17-your-own-pytorch-script.ipynb"
-SLOW_LESSONS = "18-planning-a-large-run.ipynb", "19-experts-and-long-context.ipynb"
+SLOW_LESSONS = (
+    "15-experiments-on-dask.ipynb",
+    "18-planning-a-large-run.ipynb",
+    "19-experts-and-long-context.ipynb",
+)
 
 
 def pytest_configure(config):

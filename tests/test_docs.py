@@ -18,6 +18,7 @@ WITH_EXAMPLES = {
     if re.search("^```(python|pycon|console)", text := page.read_text("utf-8"), re.M)
 }
 STARTS_PROCESSES = re.compile(r'^```console|backend="|lab\.sweep\(', re.M)
+SIMULATE_LARGE_MODELS = "large-models.md", "planning.md"
 
 
 @pytest.mark.parametrize("module", LISTED)
@@ -26,7 +27,7 @@ def test_the_public_names_are_those_in_the_docs(module):
 
 
 def case(page):
-    is_slow = STARTS_PROCESSES.search(WITH_EXAMPLES[page])
+    is_slow = STARTS_PROCESSES.search(WITH_EXAMPLES[page]) or page.name in SIMULATE_LARGE_MODELS
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 

@@ -105,9 +105,10 @@ def search(
 
     Example:
         >>> model = sim.planning.Transformer.preset("gpt2")
-        >>> ranking = sim.planning.search(model, sim.Topology.preset("dgx-a100"), 64, pp=1, top=2)
-        >>> [each.layout.tp for each in ranking]
-        [1, 1]
+        >>> node = sim.Topology.preset("dgx-a100")
+        >>> ranking = sim.planning.search(model, node, 8, tp=1, pp=1, recompute="none")
+        >>> sorted(each.layout.sharding for each in ranking)
+        ['zero1', 'zero3']
     """
     check_types(model=model, topology=topology)
     top, gpus = positive(top, "top"), topology.world_size

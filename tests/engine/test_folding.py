@@ -58,6 +58,7 @@ def train(rank, shape, stage):
     return sim.now() - start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_labs_own_parallelism_takes_the_same_time(seed):
     draw = random.Random(seed).choice
@@ -141,6 +142,7 @@ def test_absent_ranks_bring_their_representatives_values():
 
 
 @pytest.mark.parametrize("struck", [0, 5, 14])
+@pytest.mark.slow
 def test_a_straggler_is_a_class_of_its_own_and_holds_up_the_rest(struck):
     shape = 2, 4, 1, 2
     slow = [faults.Straggler(struck, 3)]

@@ -1,6 +1,7 @@
 """`collective-lab plan`."""
 
 import json
+from shlex import split
 
 import pytest
 
@@ -8,11 +9,11 @@ import simulators as sim
 from lab.cli import main
 from simulators.planning import Layout, Transformer, simulate_step
 
-FIXED = "--tp 2 --pp 1 --micro-batch 1 --recompute none".split()
+FIXED = split("--tp 2 --pp 1 --micro-batch 1 --recompute none")
 
 
 def test_one_layout_prints_what_the_library_does(capsys, tmp_path):
-    words = "plan gpt2 --gpus 4 --global-batch 2 --sequence 256 --sharding zero1 --fused".split()
+    words = split("plan gpt2 --gpus 4 --global-batch 2 --sequence 256 --sharding zero1 --fused")
     assert main([*words, *FIXED, "--save", str(tmp_path / "step.run")]) == 0
     layout = Layout(tp=2, global_batch=2, sharding="zero1", sequence_parallel=True, fused=True)
     cluster = sim.Topology.preset("dgx-h100").resized(gpus_per_node=4)

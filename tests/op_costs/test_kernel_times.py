@@ -201,6 +201,7 @@ def sample(folder, name, count=200):
     return rows[:: len(rows) // count]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["a100", "h100", "h200", "b200"])
 def test_a_linear_layer_takes_about_the_published_time(shared_data, gpu):
     errors = [
