@@ -22,6 +22,15 @@ def spin(ask):
         time.sleep(10)
 
 
+# Not with exec, for which all the modules of the test suite would be sent to the ranks.
+def import_futures(MPI, c):
+    from mpi4py.futures import MPIPoolExecutor  # noqa: F401
+
+
+def import_pkl5(MPI, c):
+    from mpi4py.util import pkl5  # noqa: F401
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return f"in_mpi.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
@@ -82,8 +91,8 @@ NOT_OFFERED = {
     "MPI.Win .*one-sided": lambda MPI, c: MPI.Win.Create(ones(1), comm=c),
     "MPI.File .*MPI-IO": lambda MPI, c: MPI.File.Open(c, "x"),
     "MPI.Comm.Spawn .*processes": lambda MPI, c: c.Spawn("python"),
-    "mpi4py.futures ": lambda MPI, c: exec("from mpi4py.futures import MPIPoolExecutor"),
-    "mpi4py.util.pkl5 ": lambda MPI, c: exec("from mpi4py.util import pkl5"),
+    "mpi4py.futures ": import_futures,
+    "mpi4py.util.pkl5 ": import_pkl5,
     "MPI.Datatype.Pack ": lambda MPI, c: MPI.INT.Pack,
 }
 
