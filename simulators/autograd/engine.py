@@ -8,7 +8,7 @@ from simulators.autograd.traversal import Pass, accumulate_grad, run_post_accumu
 from simulators.context import in_phase
 from simulators.errors import InvalidOperation, NoGradient, NotSupported
 from simulators.tensors.graph import Edge, edge_to, grad_enabled
-from simulators.tensors.ops.creation import full
+from simulators.tensors.ops.creation import ones_like
 from simulators.tensors.tensor import Tensor, check_alike, check_tensor, method, named
 
 Tensors = Tensor | Sequence[Tensor]
@@ -61,7 +61,7 @@ def _seed(output: Tensor, gradient: Tensor | None) -> Tensor:
                 f"backward() starts from one number, and this has shape {output.shape}. Take its "
                 "sum() or mean(), or pass a gradient of that shape."
             )
-        return full(output.shape, 1.0, dtype=output.dtype, device=output.device)
+        return ones_like(output)
     check_tensor(gradient, "backward")
     seed = gradient.detach().to(output.dtype)
     check_alike(output, seed, "A gradient")

@@ -179,7 +179,11 @@ def accumulate_grad(leaf: Tensor, gradient: Tensor, owned: bool) -> None:
         leaf._grad = grad
     else:
         check_alike(leaf.grad, gradient, "A gradient that is added to .grad", any_dtype=True)
-        leaf.grad.add_(gradient)
+        if leaf.grad._storage.kind in (None, gradient._storage.kind):
+            leaf.grad.add_(gradient)
+        else:  # a sparse gradient has no room for a dense one
+            leaf._grad = gradient + leaf.grad
+            leaf._grad._storage.label(Role.GRADIENTS)
 
 
 def run_post_accumulate_hooks(leaf: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from simulators.tensors.memory import Role
 from simulators.tensors.ops.creation import empty
+from simulators.tensors.special import SpecialTensor
 from simulators.tensors.tensor import Tensor, check_tensor
 
 
@@ -22,6 +23,11 @@ class Parameter(Tensor):
     """
 
     _role = Role.PARAMETERS
+
+    def __new__(cls, data: Any = None, *_: Any, **__: Any) -> Self:
+        if isinstance(data, SpecialTensor):
+            cls = data._parameter_class()
+        return object.__new__(cls)
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         data = empty(0) if data is None else data

@@ -45,6 +45,7 @@ class Storage:
         "__weakref__", "_role", "array", "block", "device", "dtype", "on_first_write", "poisoned",
         "size", "watches",
     )  # fmt: skip
+    kind: Any = None  # the class of a special tensor, whose storage only stands in for one
 
     def __init__(
         self, shape: Shape, dtype: DType, device: Device, block: Allocation | None = None

@@ -29,6 +29,9 @@ from simulators.warnings import RefusedByPyTorch
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
+SPECIAL: set[type] = set()
+"""The classes of tensors that take over the ops that they are given to. See `special.py`."""
+
 _NOT_COPIED = (
     "_node", "_base", "_base_node", "_hooks", "_after_hooks", "_retains", "_watcher", "_replaced",
 )  # fmt: skip
@@ -123,7 +126,7 @@ class Tensor(TensorMethods):
 
     @property
     def is_sparse(self) -> bool:
-        """Always False, since every tensor is dense."""
+        """Whether this is a sparse tensor in the COO layout."""
         return False
 
     def dim(self) -> int:
@@ -274,6 +277,12 @@ class Tensor(TensorMethods):
     @data.setter
     def data(self, other: "Tensor") -> None:
         check_tensor(other, ".data")
+        if (ours := self._storage.kind) is not (theirs := other._storage.kind):
+            names = [(kind or Tensor).__name__ for kind in (ours, theirs)]
+            raise InvalidOperation(
+                f"Assigning to .data cannot turn a {names[0]} into a {names[1]}. Replace the "
+                "tensor itself, as in layer.weight = nn.Parameter(new)."
+            )
         if self.requires_grad and not other.is_floating_point():
             raise InvalidOperation(f"Only floats can require gradients, not {other.dtype}.")
         if other._storage is not self._storage:
@@ -295,19 +304,41 @@ def public(op: Op) -> Op:
     """Wrap an op so that it takes PyTorch's other spellings of keywords, and explains a bad call.
 
     If the op's first argument is annotated as a `Tensor`, the wrapper also checks that it is one.
+    A special tensor among the arguments, such as a sparse one, takes the op over.
     """
     first = inspect.unwrap(op).__code__.co_varnames[0]
     needs_tensor = op.__annotations__.get(first) is Tensor
+    takes_list = first == "tensors"
 
     @wraps(op)
     def checked(*arguments: Any, **options: Any) -> Any:
+        operands = arguments
         if options:
             arguments, options = keywords.translated(op, arguments, options)
+            operands = (*arguments, *options.values())
         if needs_tensor and arguments and not isinstance(arguments[0], Tensor):
             check_tensor(arguments[0], op.__name__)
+        if takes_list and operands and isinstance(operands[0], list | tuple):
+            operands = tuple(operands[0])
+        for x in operands:
+            if type(x) in SPECIAL:
+                return x._take_over(op, arguments, options)
         return op(*arguments, **options)
 
     return cast(Op, checked)
+
+
+def overridable(op: Op) -> Op:
+    """Wrap an op so that a special tensor takes it over, without the checks of `public`."""
+
+    @wraps(op)
+    def dispatching(*arguments: Any, **options: Any) -> Any:
+        for x in (*arguments, *options.values()) if options else arguments:
+            if type(x) in SPECIAL:
+                return x._take_over(op, arguments, options)
+        return op(*arguments, **options)
+
+    return cast(Op, dispatching)
 
 
 def method(op: Op) -> Op:

@@ -9,7 +9,7 @@ from simulators.errors import NotSupported
 from simulators.tensors import gpu
 from simulators.tensors.ops import arithmetic, choices, comparisons, functions, products, views
 from simulators.tensors.ops.missing import INSTEAD
-from simulators.tensors.tensor import Tensor, method
+from simulators.tensors.tensor import SPECIAL, Tensor, method
 
 Binary = Callable[[Any, Any], Tensor]
 
@@ -61,6 +61,10 @@ def _operator(op: Binary, reflected: bool = False) -> Binary:
     def operator(x: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERANDS) and not gpu.is_array(other):
             return NotImplemented  # type: ignore[no-any-return]  # Python then asks `other`
+        if type(x) in SPECIAL or type(other) in SPECIAL:
+            special: Any = x if type(x) in SPECIAL else other
+            result: Tensor = special._take_over(op, (other, x) if reflected else (x, other), {})
+            return result
         return op(other, x) if reflected else op(x, other)
 
     return operator
