@@ -10,6 +10,7 @@ from simulators.errors import DataError, InvalidOperation, ShapeMismatch
 from simulators.tensors import dtypes
 from simulators.tensors.execute import readable
 from simulators.tensors.shapes import Shape
+from simulators.tensors.special import SpecialTensor
 from simulators.tensors.tensor import Tensor
 
 SHOWN = 5  # keys in a message
@@ -57,6 +58,8 @@ def check(key: str, shape: Shape, for_meta: bool, value: Any) -> None:
             message=f"{key!r} has shape {shape} in the model, but {value.shape} in the "
             "state_dict. Build the model with the sizes that it was saved with.",
         )
+    if isinstance(value, SpecialTensor):
+        value = value._storage.parts[0]
     if isinstance(value, Tensor) and readable(value) is None and not for_meta:
         raise DataError(f"{key!r} is on 'meta' in the state_dict, so it has no values to load.")
 

@@ -6,6 +6,14 @@ from simulators.parallel.checking import check_gradients
 from simulators.parallel.context_parallel import ring_attention, split_sequence
 from simulators.parallel.data import DistributedDataParallel
 from simulators.parallel.deferred_init import deferred, materialize
+from simulators.parallel.dtensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 from simulators.parallel.experts import MixtureOfExperts
 from simulators.parallel.grad_scaler import ShardedGradScaler
 from simulators.parallel.layer_plans import gather_gradients, gather_state_dict, split_layers
@@ -15,6 +23,7 @@ from simulators.parallel.replicas import check_replicas
 from simulators.parallel.sampler import DistributedSampler
 from simulators.parallel.schedule_check import check_schedule
 from simulators.parallel.schedules import Schedule, make_schedule
+from simulators.parallel.sharded.async_saving import async_save_sharded
 from simulators.parallel.sharded.loading import load_sharded
 from simulators.parallel.sharded.saving import save_sharded
 from simulators.parallel.sharded.wrapper import FullyShardedDataParallel, MixedPrecision
@@ -28,6 +37,7 @@ from simulators.parallel.vocabulary import VocabParallelEmbedding, vocab_paralle
 __all__ = [
     "load_sharded",
     "save_sharded",
+    "async_save_sharded",
     "FullyShardedDataParallel",
     "MixedPrecision",
     "DistributedDataParallel",
@@ -38,6 +48,12 @@ __all__ = [
     "comm_hooks",
     "DeviceMesh",
     "init_device_mesh",
+    "DTensor",
+    "distribute_tensor",
+    "Placement",
+    "Replicate",
+    "Shard",
+    "Partial",
     "differentiable",
     "ColumnParallelLinear",
     "RowParallelLinear",

@@ -91,6 +91,16 @@ class DeviceMesh:
         part.mesh, part._groups = self._through_me(axes), [self._groups[axis] for axis in axes]
         return part
 
+    def __eq__(self, other: object) -> bool:
+        """Two meshes are equal if they have the same ranks in the same places, and names."""
+        return isinstance(other, DeviceMesh) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.mesh.shape, self.mesh.tobytes(), self.mesh_dim_names
+
     def __repr__(self) -> str:
         sizes = list(map(str, self.shape))
         if self.mesh_dim_names:
@@ -158,7 +168,7 @@ def _checked_grid(mesh: Any) -> Any:
         raise InvalidOperation(story)
     if len(np.unique(grid)) < grid.size:
         raise RankError("A mesh names a rank more than once.")
-    return grid
+    return grid.astype(np.int64)
 
 
 def _checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:

@@ -86,6 +86,9 @@ def update(
 
     The arrays keep their dtypes. With `overwrite`, the targets' old values are not read.
     """
+    if targets and (storage := targets[0]._storage).kind:  # an optimizer steps a special tensor
+        storage.kind._take_over(targets[0], update, (kernel, targets, inputs, work), {})
+        return
     tensors, arrays = _unpacked(inputs)
     tensors[:0] = targets
     device = device_of(tensors)

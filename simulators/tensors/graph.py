@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from simulators.errors import InvalidOperation
+from simulators.errors import InvalidOperation, NotSupported
 from simulators.tensors.dtypes import FLOATS, DType
 from simulators.tensors.layout import TensorLayout
 from simulators.tensors.memory import Role
@@ -221,6 +221,14 @@ def views(name: str, x: Tensor, layouts: Sequence[TensorLayout], rule: Any) -> l
     return results
 
 
+def mark_as_view(result: Tensor, x: Tensor) -> Tensor:
+    """Note that a special tensor shares the memory of `x`, so that a tracked write is noticed."""
+    if grad_enabled.get() or not x.requires_grad:
+        base = x if x._base is None else x._base
+        result._base, result._base_node = base, base._node
+    return result
+
+
 def check_writable(x: Tensor) -> None:
     """Refuse a tracked write to a leaf that requires a gradient, or to a view of one."""
     if x._requires_grad or (x._base is not None and x._base._requires_grad):
@@ -265,6 +273,11 @@ def no_gradient(g: Tensor) -> Tensor:
 
 def _follow_base(x: Tensor, base: Tensor) -> None:
     """Point a view's gradient at the new node of its base, which has been changed in place."""
+    if kind := x._storage.kind:
+        raise NotSupported(
+            f"This is a view of a {kind._noun} that has since been changed in place, so its "
+            "gradient is lost. Take the view again, or write x = x + y for x += y."
+        )
     whole, part = base._layout, x._layout
 
     def rule(gradients: Gradients, _: Sequence[bool]) -> Gradients:

@@ -18,6 +18,9 @@ from simulators.tensors.tensor import Op, Tensor, method, named
 
 _into: ContextVar[Tensor | None] = ContextVar("into", default=None)
 
+IN_PLACE_TOO: list[str] = []
+"""The names of the elementwise ops that have a form in place."""
+
 
 def outcome(values: Sequence[Any]) -> tuple[Shape, DType]:
     """Return the shape that these tensors and numbers broadcast to, and their common dtype."""
@@ -117,7 +120,7 @@ def in_place_too(*, saves_operands: bool = True) -> Callable[[Op], Op]:
                 overwritten(x, result)
             return x
 
-        name = op.__name__
+        IN_PLACE_TOO.append(name := op.__name__)
         doc = f"Do `{name}` in place, and return this tensor."
         attached: Any = method(named(f"{name}_", in_place, doc))
         attached.__signature__ = inspect.signature(op)  # what help() shows in place of *others
