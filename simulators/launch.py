@@ -145,6 +145,7 @@ def prepare(
         injections=inject(faults, RunInfo(world_size, topology, seed)),
         checksums=bool(checksums),
         op_costs=op_costs,
+        has_storage=topology.storage is not None,
     )
     return Launch(program, args, settings, topology)
 
@@ -164,7 +165,8 @@ def _folded(launch: Launch, shape: Sequence[int]) -> Launch:
             "fold= simulates one rank in place of many, so it needs device='meta' and the "
             f"'simulated' backend, not {settings.device.kind!r} and {settings.backend!r}."
         )
-    return replace(launch, fold=fold_for(shape, settings.world_size, settings.injections))
+    fold = fold_for(shape, settings.world_size, settings.injections)
+    return replace(launch, fold=fold, settings=replace(settings, is_folded=True))
 
 
 def _check_program(program: Any, args: Any) -> None:

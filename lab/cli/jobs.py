@@ -31,6 +31,7 @@ def add_options(command: ArgumentParser, op_costs: str) -> None:
     """Add the options that all commands share which run a job."""
     add, names = command.add_argument, ", ".join([*PRESETS, *SHAPES])
     add("--topology", default="dgx-a100", help=f"{names}, or a TOML file (%(default)s)")
+    add("--storage", metavar="RATE", help="the bandwidth that checkpoints share, such as '2 GB/s'")
     add("--op-costs", choices=OP_COSTS, default=op_costs, help="how ops are timed (%(default)s)")
     add("--seed", type=int, default=0)
     add("--timeout", default="600 s", help="for one call, in simulated time (%(default)s)")
@@ -92,7 +93,7 @@ def start(job: Callable[..., sim.Run], network: sim.Topology, options: Namespace
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SimulatorWarning)  # the summary has them
         return job(
-            topology=network,
+            topology=network if options.storage is None else network.with_storage(options.storage),
             op_costs=options.op_costs,
             seed=options.seed,
             timeout=options.timeout,

@@ -12,7 +12,7 @@ from matplotlib.patches import Circle, Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lab.plots.style import ALARM, GROUND, IDLE, INK, LOAD, PALETTE, Options, with_units
-from lab.scenes.appearance import MOST_ARROWS, SQUARE_SIZES
+from lab.scenes.appearance import MOST_ARROWS, SQUARE_SIZES, STORAGE
 from lab.scenes.schema.traffic import (
     ChunkMove,
     GridScene,
@@ -58,7 +58,13 @@ def network(ax: Axes, scene: NetworkScene, load: LinkLoads | None = None, legend
         ax.text(tag["x"], tag["y"], tag["text"], size=7, ha=align, va="center", color=INK)
     if "damage" in scene:
         _damage(ax, scene)
-    ax.set(xlim=(0, scene["width"]), ylim=(scene["height"], 0), aspect="equal")
+    bottom = scene["height"]
+    if "storage" in scene:
+        frame = {"boxstyle": "round,pad=0.4", "fc": "#E4E7EA", "ec": STORAGE.figure}
+        middle = scene["width"] / 2, bottom + 28
+        ax.text(*middle, scene["storage"], size=7, ha="center", va="center", color=INK, bbox=frame)
+        bottom += 60
+    ax.set(xlim=(0, scene["width"]), ylim=(bottom, 0), aspect="equal")
     ax.set_title(scene["title"].replace(" on ", "\non "), size=10)
     ax.text(
         0.5,

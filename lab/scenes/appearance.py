@@ -36,6 +36,7 @@ PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, ALARM, Colour("#B8A500"), Colour("#80
 DASHES = ((), (6, 2), (2, 2), (7, 2, 2, 2))  # lengths of line and gap, which repeat the colours
 
 HEAT = ("#FDC328", "#ED7953", "#B12A90")  # a link's load, from light to dark to read in grey too
+STORAGE = Colour("#8F8200", "#B8A500")
 IDLE = Colour("#B4B9BF", "var(--idle)")
 REFUSED_REQUEST = Colour("#B12A90", "#C8369F")
 
@@ -64,6 +65,8 @@ STRETCHES = {  # in the order in which they are painted
     "communication": StretchStyle(ORANGE),
     "waiting": StretchStyle(Colour("#C9CDD2", _tint("ink", 24))),
     "in flight": StretchStyle(ALARM, Lane(0.82, 0.95), Lane(0.82, 0.96)),
+    "storage": StretchStyle(STORAGE),
+    "background write": StretchStyle(STORAGE, Lane(0.9, 1), Lane(0.9, 1)),
     "span": StretchStyle(GREEN, Lane(0.07, 0.17), Lane(0.06, 0.19)),
     "transfer": StretchStyle(PINK),
     "forward": StretchStyle(SKY),
@@ -86,7 +89,7 @@ STRETCHES = {  # in the order in which they are painted
 LEGENDS = {kind: style.legend or kind for kind, style in STRETCHES.items()}
 
 COMPUTE = ("compute", "forward", "backward", "weight gradient", "recomputation", "optimizer")
-BLOCKED = ("communication", "exposed", "waiting", "bubble")
+BLOCKED = ("communication", "exposed", "waiting", "bubble", "storage")
 MERGEABLE = (*COMPUTE, *BLOCKED, "transfer")  # these never overlap, so they can share a column
 STOPPED = ("frozen", "crashed")
 NEVER_MERGED = ("fault", *STOPPED, "stuck", "failed", "corrupted")

@@ -84,7 +84,7 @@ class Drawing:
         )
         if folded == 1:
             note = "The small squares are NICs." if self.topology.nodes > 1 else ""
-        return {
+        scene: NetworkScene = {
             "title": repr(self.topology)[len("<Topology ") : -1],
             "note": note,
             "provenance": _provenance(self.topology.notes),
@@ -97,6 +97,9 @@ class Drawing:
             "shapes": shapes,
             "edges": self._edges(),
         }
+        if self.topology.storage:
+            scene["storage"] = f"storage: {self.topology.storage}"
+        return scene
 
     def _tags(self, shapes: list[NetworkShape], noun: str) -> list[OutsideLabel]:
         """If the shapes' labels do not all fit inside, erase them and return a few for outside."""

@@ -48,7 +48,7 @@ def playback(
     ]
     calls: dict[int | None, CallRow] = {}
     for row in record.calls:
-        if row.transfer not in calls or row.op.lower().endswith("send"):
+        if row.transfer not in calls or row.op.lower().endswith(("send", "send_object_list")):
             calls[row.transfer] = row
 
     builder = _PlaybackBuilder(drawing, window[0])

@@ -180,8 +180,11 @@ def _all_stretches(record: Record, gone: dict[int, FiredFault]) -> Iterator[Name
         elif call.status != "done":
             yield Stretch(call.rank, "stuck", call.end, call.end, call, call.line), call.op
         elif not call.blocking and call.transfer_start is not None:
-            start = call.transfer_start
-            yield Stretch(call.rank, "in flight", start, call.end, call, call.line), call.op
+            start, kind = (
+                call.transfer_start,
+                "background write" if call.is_storage else "in flight",
+            )
+            yield Stretch(call.rank, kind, start, call.end, call, call.line), call.op
     for span in record.spans:
         if span.kind in ("compute", "span"):
             kind = "transfer" if (span.kind, span.name) == ("compute", "transfer") else span.kind

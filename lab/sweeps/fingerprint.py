@@ -163,6 +163,8 @@ class Fingerprinter:
             return kind, value.dtype.name, tuple(value.shape), value.requires_grad, values
         if any(value is generator for generator in _GLOBAL_GENERATORS):
             return (kind,)
+        if kind is Topology and value.storage:
+            return kind, value.with_storage(None), value.storage
         if kind is Topology and not value.notes and not value.library:
             return kind, value.fabric, value.gpu, value.name  # stored points are named by these
         if kind is GPU:

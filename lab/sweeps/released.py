@@ -7,6 +7,7 @@ which its function uses. These tables let that code be renamed and grow, with no
 from types import FunctionType
 from typing import Any
 
+from simulators import Topology
 from simulators.asynchrony import DistributedOptimizer
 from simulators.trace.record import FaultRow, Record, TransferSpec
 
@@ -22,6 +23,7 @@ _RENAMED = {
 RENAMED_ATTRIBUTES: dict[type, dict[str, str]] = {DistributedOptimizer: {"_membership": "_roster"}}
 
 ADDED_FIELDS: dict[type, tuple[str, ...]] = {
+    Topology: ("storage",),  # which `fingerprint.py` adds where there is one
     Record: ("refusals", "notes", "op_costs", "representatives"),
     TransferSpec: ("siblings",),
     FaultRow: ("action", "label"),

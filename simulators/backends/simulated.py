@@ -67,6 +67,9 @@ class SimulatedHost:
             member.set_result(result)
         return outcome.record_and_check(calls, sites)
 
+    def commit(self, rank: int) -> SimulatorError | None:
+        return self._host.commit(rank)
+
     def execute(self, engine: Engine, progress: Progress) -> tuple[Exit | None, HostReport]:
         host = self._host
         with host.turn():

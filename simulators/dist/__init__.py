@@ -46,16 +46,27 @@ from simulators.dist.groups import (
     shrink_group,
 )
 from simulators.dist.messages import P2POp, batch_isend_irecv, irecv, isend, recv, send
-from simulators.dist.objects import all_gather_object, broadcast_object_list
+from simulators.dist.monitoring import monitored_barrier
+from simulators.dist.object_messages import recv_object_list, send_object_list
+from simulators.dist.objects import (
+    all_gather_object,
+    broadcast_object_list,
+    gather_object,
+    scatter_object_list,
+)
+from simulators.dist.subgroups import new_subgroups, new_subgroups_by_enumeration
 from simulators.dist.work import Work
 
 __all__ = [
     "init_process_group", "destroy_process_group", "is_available", "is_initialized", "get_backend",
     "get_rank", "get_world_size", "new_group", "shrink_group", "group", "ProcessGroup",
+    "new_subgroups", "new_subgroups_by_enumeration",
     "get_global_rank", "get_group_rank", "get_process_group_ranks",
     "send", "recv", "isend", "irecv", "batch_isend_irecv", "P2POp", "Work",
     "barrier", "broadcast", "reduce", "all_reduce", "gather", "scatter", "ReduceOp",
     "all_gather", "all_gather_into_tensor", "all_gather_single",
     "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single",
     "all_to_all", "all_to_all_single", "broadcast_object_list", "all_gather_object",
+    "gather_object", "scatter_object_list", "send_object_list", "recv_object_list",
+    "monitored_barrier",
 ]  # fmt: skip

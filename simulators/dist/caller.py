@@ -18,8 +18,8 @@ from simulators.errors import InProcessError, InvalidRank, RankError
 class ProcessGroup:
     """Some of the ranks, as one rank sees them. `dist.new_group` makes one.
 
-    Once a call on a group has been aborted, by a mismatch, a timeout or a deadlock, later calls on
-    it raise `LockPoisoned`. Other groups, and new ones, still work.
+    Once a call on a group has been aborted, by a mismatch, a timeout, a deadlock or `abort`, later
+    calls on it raise `LockPoisoned`. Other groups, and new ones, still work.
     """
 
     _id: int
@@ -35,6 +35,49 @@ class ProcessGroup:
     def size(self) -> int:
         """Return the number of members."""
         return len(self._members)
+
+    def abort(self) -> None:
+        """Close the group for every member. One member makes the call, and it takes no time.
+
+        The calls that are pending on the group, and all later ones, raise `LockPoisoned`. It says
+        who aborted the group, where and when. In PyTorch, the other members hear of an abort only
+        when their connections break or their timeouts run out.
+
+        Example:
+            >>> def program(rank):
+            ...     if rank == 0:
+            ...         sim.compute("2 s")
+            ...         return dist.group.WORLD.abort()
+            ...     try:
+            ...         dist.barrier()
+            ...     except errors.LockPoisoned:
+            ...         return sim.now()
+            >>> sim.run(program, 3).results
+            [None, 2.0, 2.0]
+        """
+        me = Caller("abort", self)
+        me.issue(me.describe("abort"))
+
+    def set_timeout(self, timeout: units.Duration) -> None:
+        """Change how long every member's calls on the group may wait. One member makes the call.
+
+        A wait that is under way counts the new timeout from its own start. A call that was given a
+        `timeout=` keeps that. In PyTorch, only the caller's later calls are affected.
+
+        Example:
+            >>> def program(rank):
+            ...     if rank == 0:
+            ...         dist.group.WORLD.set_timeout("2 h")
+            ...         sim.compute("1 h")
+            ...     dist.barrier()
+            >>> round(sim.run(program, 2, timeout="10 min").time)
+            3600
+        """
+        me = Caller("set_timeout", self)
+        me.timeout = units.seconds(timeout, "timeout")
+        if not me.timeout:
+            raise ValueError(f"{me} needs a positive timeout. For none, pass 'unlimited'.")
+        me.issue(me.describe("set_timeout"))
 
     def __deepcopy__(self, _: object) -> "ProcessGroup":
         return self
@@ -63,14 +106,15 @@ class Caller:
     group.
     """
 
-    __slots__ = ("group", "line", "members", "op", "position", "rank", "timeout")
+    __slots__ = ("_own_timeout", "_timeout", "group", "line", "members", "op", "position", "rank")
 
     def __init__(self, op: str, group: ProcessGroup | None, member: bool = True) -> None:
         self.op = op
         self.rank = rank = context.running.get() or context.current(f"dist.{op}")
         self.line = rank.line(sys._getframe(2))
         self.members: Sequence[int] = range(rank.world_size)
-        self.group, self.position, self.timeout = WORLD, rank.rank, rank.dist.timeout
+        self.group, self.position, self._timeout = WORLD, rank.rank, rank.dist.timeout
+        self._own_timeout = False
         if group is not None and type(group) is not DefaultGroup:
             self._join(group, member)
         elif rank.dist.default_group:
@@ -83,6 +127,15 @@ class Caller:
     def size(self) -> int:
         """The number of members of the group."""
         return len(self.members)
+
+    @property
+    def timeout(self) -> float:
+        """How long the call may wait. One that is set here outranks the group's `set_timeout`."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._timeout, self._own_timeout = seconds, True
 
     def peer(self, name: str, world_rank: int | None, group_rank: int | None) -> int:
         """Return the global rank that was given as `src` or `dst`, or in their `group_` forms."""
@@ -115,7 +168,7 @@ class Caller:
         rank = self.rank
         return Call(
             rank.rank, rank.dist.calls_made, rank.now, self.op, kind, self.line, self.group,
-            self.timeout, not async_op,
+            self._timeout, not async_op, self._own_timeout,
         )  # fmt: skip
 
     def issue(
@@ -145,7 +198,7 @@ class Caller:
                 f"{self} uses a group from another run. Call dist.new_group inside this program."
             )
         self.group, self.members, self.position = group._id, group._members, group._position
-        self.timeout = group._timeout or self.timeout
+        self._timeout = group._timeout or self._timeout
         if member and self.position < 0:
             raise RankError(
                 f"{self} uses the group of {phrases.ranks(self.members)}, which it is not in. "

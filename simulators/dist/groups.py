@@ -149,14 +149,26 @@ def new_group(
         [1, 1, 5, 5]
     """
     me = Caller("new_group", None)
-    members = _members(me, me.members if ranks is None else ranks, sort_ranks)
+    members = checked_members(me, me.members if ranks is None else ranks, sort_ranks)
+    return make_group(me, members, timeout, backend, use_local_synchronization, device_id)
+
+
+def make_group(
+    me: Caller,
+    members: tuple[int, ...],
+    timeout: units.Duration | None,
+    backend: str | None,
+    members_only: bool = False,
+    device_id: Any = None,
+) -> ProcessGroup:
+    """Do the work of `new_group`, once its members have been checked."""
     position = members.index(me.rank.rank) if me.rank.rank in members else -1
     # Once the world has shrunk, not every rank is there to call.
-    use_local_synchronization = use_local_synchronization or me.rank.dist.default_group is not None
+    members_only = members_only or me.rank.dist.default_group is not None
     limit = None if timeout is None else units.seconds(timeout, "timeout")
     number = -1
-    if position >= 0 or not use_local_synchronization:
-        number = create(me, members, members_only=use_local_synchronization)
+    if position >= 0 or not members_only:
+        number = create(me, members, members_only)
         nccl.choose_backend(me.rank, number, backend, device_id)
     return ProcessGroup(number, members, position, limit, me.rank.dist.run)
 
@@ -184,7 +196,7 @@ def shrink_group(
         [2, None, 2]
     """
     me = Caller("shrink_group", group)
-    excluded = _members(me, ranks_to_exclude, sort=True)
+    excluded = checked_members(me, ranks_to_exclude, sort=True)
     if me.rank.rank in excluded:
         raise RankError(f"{me} excludes this very rank. Only those that stay make the call.")
     members = _without(me.members, excluded)
@@ -213,7 +225,8 @@ def _without(members: Sequence[int], excluded: tuple[int, ...]) -> tuple[int, ..
     return tuple(rank for rank in members if rank not in gone)
 
 
-def _members(me: Caller, ranks: Iterable[int], sort: bool) -> tuple[int, ...]:
+def checked_members(me: Caller, ranks: Iterable[int], sort: bool) -> tuple[int, ...]:
+    """Return the ranks that were given for a group, if they can make one."""
     try:
         members, lowest, highest, distinct = _examined(
             ranks if isinstance(ranks, range) else tuple(ranks), sort

@@ -6,6 +6,7 @@ from typing import Any
 
 from simulators import units
 from simulators.buffers import Buffer
+from simulators.calls import Call
 from simulators.dist.arguments import Data, buffer
 from simulators.dist.caller import Caller, ProcessGroup
 from simulators.dist.work import Work
@@ -161,11 +162,19 @@ def message(
     data = [buffer(me, tensor, written=not sending)]
     if sending or peer is not None or group_peer is not None:
         peer = me.peer("dst" if sending else "src", peer, group_peer)
+    call = describe_message(me, kind, data[0], peer, tag, async_op=me.op != kind)
+    inputs, outputs = (data, []) if sending else ([], data)
+    return me.issue(call, inputs, outputs, is_batched)
+
+
+def describe_message(
+    me: Caller, kind: str, data: Buffer, peer: int | None, tag: int, async_op: bool
+) -> Call:
+    """Return the description of a send to, or a receive from, the global rank `peer`."""
     if peer == me.rank.rank or me.size == 1:
         text = f"{me} has itself as the peer. Within one rank, copy the array instead."
         raise SelfSend(me.rank.rank, message=text)
-    inputs, outputs = (data, []) if sending else ([], data)
-    call = me.describe(kind, async_op=me.op != kind)
+    call = me.describe(kind, async_op)
     call.peer, call.tag = peer, units.whole(tag, "tag")
-    call.shape, call.numel = data[0].shape, data[0].size
-    return me.issue(call, inputs, outputs, is_batched)
+    call.shape, call.numel = data.shape, data.size
+    return call

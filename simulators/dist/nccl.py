@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from simulators.calls import WORLD, Call, NcclMessage
+from simulators.calls import MONITORED, WORLD, Call, NcclMessage
 from simulators.context import RunningRank
 from simulators.warnings import NotOnNccl
 
@@ -29,6 +29,8 @@ def check(rank: RunningRank, call: Call, is_batched: bool) -> None:
         rank.dist.nccl_messages[call.index] = message
     if call.kind == "recv" and call.peer is None:
         rank.warn(NotOnNccl, "NCCL cannot receive from any rank. Give src=, or use a gloo group.")
+    elif call.name == MONITORED:
+        rank.warn(NotOnNccl, "NCCL has no monitored_barrier. Make it on a gloo group.")
     elif call.reduction in ("BAND", "BOR", "BXOR"):
         text = f"NCCL has no {call.reduction}. For flags, use MIN or MAX, or a gloo group."
         rank.warn(NotOnNccl, text)

@@ -13,7 +13,7 @@ import numpy as np
 
 from simulators import phrases
 from simulators.arrays import Array
-from simulators.calls import SIZES, Call
+from simulators.calls import INNER_NAMES, Call
 from simulators.collectives.planner import key_of
 from simulators.engine.rendezvous import Rendezvous
 from simulators.errors import (
@@ -177,7 +177,7 @@ def _describe(call: Call) -> str:
         root: call.peer,
         "op": call.reduction,
         "algorithm": None if algorithm == "auto" else algorithm,
-        "name": None if call.name in (None, SIZES) else repr(call.name),
+        "name": None if call.name in INNER_NAMES else repr(call.name),
     }
     return f"{call.op}({', '.join(f'{k}={v}' for k, v in facts.items() if v is not None)})"
 

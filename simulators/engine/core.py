@@ -9,7 +9,17 @@ from simulators.engine.fault_scheduler import FaultScheduler
 from simulators.engine.fold import Fold
 from simulators.engine.folded_matching import FoldedMatcher
 from simulators.engine.matching import Matcher
-from simulators.engine.protocol import NOT_YET, Exit, Host, Pause, Poll, TriggerFault, Wait, Wakeup
+from simulators.engine.protocol import (
+    NOT_YET,
+    Exit,
+    Host,
+    Pause,
+    Poll,
+    TriggerFault,
+    Wait,
+    Wakeup,
+    WatchCall,
+)
 from simulators.engine.ranks import RankTable
 from simulators.engine.rendezvous import PostedCall
 from simulators.engine.waiting import PollingLoop
@@ -83,7 +93,7 @@ class Engine:
                 min(next_time, faults.next_time), ranks.blocked
             ):
                 clock.now = late.deadline
-                watchdog.give_up(late.posted, late.posted.call.timeout)
+                watchdog.give_up(late.posted, late.posted.timeout)
             elif next_time < faults.next_time:
                 clock.step()
             elif faults.next_time < math.inf:
@@ -120,6 +130,8 @@ class Engine:
                     at(request.time, Priority.REQUEST, self._on_wait, request, request.rank)
                 case Poll():
                     at(request.time, Priority.ANSWER, self._on_poll, request, request.rank)
+                case WatchCall():
+                    at(request.time, Priority.REQUEST, self._on_watch, request, request.rank)
                 case Pause():
                     at(request.time, Priority.REQUEST, self._on_pause, request, request.rank)
                 case TriggerFault():
@@ -132,32 +144,54 @@ class Engine:
                     at(request.time, priority, self._on_exit, request, request.rank)
 
     def _on_call(self, call: Call) -> None:
-        ranks, posted = self.ranks, PostedCall(call, call.peer)
+        ranks, posted = self.ranks, PostedCall(call, call.peer, self._matcher.timeout_of(call))
         if ranks.polling:
             ranks.polling.pop(call.rank, None)
         if call.blocking:
-            ranks.block(posted, call.line)
+            ranks.block(posted, call.line, call.time)
         else:
             ranks.async_calls.setdefault(call.rank, {})[call.index] = posted
-        self._matcher.post(posted)
+        if call.is_rpc and (end := call.time + call.timeout) < math.inf:
+            posted.expiry = self.clock.at(end, Priority.ANSWER, self._on_expiry, posted, call.rank)
+        if call.kind == "abort":
+            self._matcher.abort_group(posted, ranks.unfinished_calls())
+        elif call.kind == "set_timeout":
+            self._matcher.set_timeout(posted)
+            for each in ranks.unfinished_calls():
+                ranks.change_timeout(each, self._matcher.timeout_of(each.call))
+        else:
+            self._matcher.post(posted)
+
+    def _on_expiry(self, posted: PostedCall) -> None:
+        self._watchdog.give_up(posted, posted.timeout)
+
+    def _on_watch(self, watch: WatchCall) -> None:
+        posted = self.ranks.async_calls[watch.rank][watch.call]
+        posted.is_watched = True
+        if posted.finished:
+            self._on_finish(posted)
 
     def _on_wait(self, wait: Wait) -> None:
         posted = self.ranks.async_calls[wait.rank][wait.call]
-        waiter = self.ranks.block(posted, wait.line, can_time_out=wait.limit is None)
+        began = wait.time if wait.began is None else wait.began
+        is_timed = wait.limit is None and not posted.call.is_rpc
+        waiter = self.ranks.block(posted, wait.line, began if is_timed else None)
         waiter.may_give_up, waiter.idle_from = wait.may_give_up, wait.idle_from
         if wait.any_of:
             waiter.any_of = [self.ranks.async_calls[wait.rank][each] for each in wait.any_of]
             posted = min(waiter.any_of, key=lambda each: (not each.finished, each.finished_at))
-        if posted.finished:
+        if wait.rank in self.ranks.unreported:
+            self.ranks.report_finished(wait.rank)
+        elif posted.finished:
             self._on_finish(posted)
         elif wait.limit is not None and wait.limit < math.inf:
-            end = wait.time + wait.limit
+            end = max(began + wait.limit, wait.time)
             waiter.timer = self.clock.at(end, Priority.ANSWER, self._on_limit, wait, wait.rank)
 
     def _on_limit(self, wait: Wait) -> None:
         """A wait's own limit has passed. A collective is aborted, and other calls stay posted."""
         posted = self.ranks.blocked[wait.rank].posted
-        if posted.call.is_message or posted.call.request:
+        if posted.call.is_message or posted.call.request or posted.call.is_storage:
             self.ranks.wake(wait.rank, NOT_YET)
         else:
             self._watchdog.give_up(posted, wait.limit)
@@ -166,7 +200,10 @@ class Engine:
         posted, now = self.ranks.async_calls[poll.rank][poll.call], self.clock.now
         if poll.cancels:
             self._matcher.cancel(posted)
-        waiter = self.ranks.block(posted, poll.line, can_time_out=False)
+        waiter = self.ranks.block(posted, poll.line, timed_from=None)
+        if poll.rank in self.ranks.unreported:
+            self.ranks.report_finished(poll.rank)
+            return
         if posted.finished:
             self._on_finish(posted)
             return
@@ -210,9 +247,15 @@ class Engine:
         ranks, rank = self.ranks, posted.call.rank
         if posted.call.buffered:  # its rank will never ask after it
             del ranks.async_calls[rank][posted.call.index]
+        if posted.expiry:
+            posted.expiry.cancel()
+        if posted.is_watched:
+            ranks.unreported.setdefault(rank, []).append(posted)
         if (waiter := ranks.blocked.get(rank)) is None:
             return
-        if posted in waiter.any_of:
+        if posted.is_watched:
+            ranks.report_finished(rank)
+        elif posted in waiter.any_of:
             waiter.posted = posted
             ranks.wake(rank, posted.call.index)
         elif waiter.posted is posted:

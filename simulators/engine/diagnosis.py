@@ -1,11 +1,12 @@
 """Why ranks are stuck, told the way a colleague would tell it."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from simulators import phrases
-from simulators.calls import SIZES, WORLD, Call
+from simulators.calls import INNER_NAMES, SIZES, WORLD, Call
 from simulators.engine.agreement import listed
 from simulators.engine.drift import Drift, drifts
 from simulators.engine.faulty_network import FaultyFlow
@@ -18,6 +19,7 @@ from simulators.units import show_seconds
 
 FEW = 8  # up to this many ranks on one line of code, each one's peer is named
 LONGER_TIMEOUT = "If that is only slow and not stuck, give it a longer timeout=."
+ON_SERVING = "A rank serves RPCs only while it waits, and has a worker thread free."
 
 
 def missing_ranks(posted: PostedCall, record: Record) -> tuple[int, ...]:
@@ -81,20 +83,22 @@ class Diagnosis:
             )
         advice = self._faults or self._with_drift(posted, self._advice(posted))
         message = f"{self._title(posted)} can never finish:{self._who_waits_where}\n{advice}"
-        return Deadlock(posted.call.timeout, self._needs(posted), message=message)
+        return Deadlock(posted.timeout, self._needs(posted), message=message)
 
     def timeout(self, posted: PostedCall, limit: float) -> Timeout:
         """Return the error for a call that has waited for `limit` seconds."""
         call, late = posted.call, self._needs(posted)
+        advice = self._advice(posted) if call.is_rpc else self._with_drift(posted, LONGER_TIMEOUT)
         cause = phrases.ranks(late) if late else "a transfer that is under way"
         if any(self._is_in_the_same_call(rank, posted) for rank in late):
             cause = f"a message from {cause}"  # it has made the call, but a fault holds that up
-        return Timeout(
+        is_a_cycle = call.is_rpc and not self._faults and call.rank in self._cycle(_awaits_a_reply)
+        return (Deadlock if is_a_cycle else Timeout)(
             limit,
             late,
             message=f"{self._title(posted)} on rank {call.rank} at {call.line} has waited "
             f"{show_seconds(limit)} of simulated time for {cause}.{self._who_waits_where}\n"
-            + (self._faults or self._with_drift(posted, LONGER_TIMEOUT)),
+            + (self._faults or advice),
         )
 
     def stuck(self) -> list[Stuck]:
@@ -117,11 +121,12 @@ class Diagnosis:
         calls = (waiter.posted for waiter in self._blocked.values())
         return next((posted for posted in calls if posted.call.kind == "new_group"), None)
 
-    def _cycle(self) -> list[int]:
+    def _cycle(self, counts: Callable[[Call], bool] = lambda _: True) -> list[int]:
         """Follow each rank to the first blocked rank that it needs, until one comes up again."""
+        blocked = {rank for rank, waiter in self._blocked.items() if counts(waiter.posted.call)}
         cleared: set[int] = set()
         successor: dict[object, int | None] = {}
-        for start in self._blocked:
+        for start in sorted(blocked):
             path: dict[int, int] = {}
             rank: int | None = start
             while rank is not None and rank not in cleared and rank not in path:
@@ -129,7 +134,7 @@ class Diagnosis:
                 posted = self._blocked[rank].posted
                 if (key := posted.rendezvous or posted) not in successor:
                     needed = self._needs(posted)
-                    successor[key] = next((each for each in needed if each in self._blocked), None)
+                    successor[key] = next((each for each in needed if each in blocked), None)
                 rank = successor[key]
             if rank is not None and rank in path:
                 return list(path)[path[rank] :]
@@ -213,6 +218,8 @@ class Diagnosis:
             return f"{call.op} #{collective.number}"
         if call.request:
             return f"{call.op}({call.name!r})"
+        if call.is_rpc:
+            return call.title if call.is_listening else f"{call.title} to rank {call.peer}"
         direction = "to" if call.kind == "send" else "from"
         peer = "any rank" if posted.peer is None else f"rank {posted.peer}"
         tag = f" with tag {call.tag}" if call.tag else ""
@@ -227,8 +234,12 @@ class Diagnosis:
     def _advice(self, posted: PostedCall) -> str:
         if posted.call.request:
             return "No rank sets that key before it blocks or ends. Is it spelt alike everywhere?"
+        if posted.call.is_rpc:
+            return self._advice_on_an_rpc(posted.call)
         if posted.call.like_mpi and (near_miss := self._near_miss(posted.call)):
             return near_miss
+        if posted.call.is_message and self._mixes_objects(posted):
+            return "Only a recv_object_list takes what send_object_list sends, and nothing else."
         if self._advice_on_a_cycle:
             return self._advice_on_a_cycle
         if not _collective_of(posted):
@@ -236,6 +247,23 @@ class Diagnosis:
         if any(self._calls_before_leaving(rank, posted) for rank in self._needs(posted)):
             return "Give every rank the same number of batches."
         return "Every rank of the group must make the call. Is it under an `if rank == ...`?"
+
+    def _mixes_objects(self, posted: PostedCall) -> bool:
+        """Return whether one end of a message has objects in mind, and the other a buffer."""
+        call = posted.call
+        others = (self._blocked[r].posted.call for r in self._needs(posted) if r in self._blocked)
+        return any(
+            {call.kind, other.kind} == {"send", "recv"}
+            and (call.name == SIZES) != (other.name == SIZES)
+            for other in others
+        )
+
+    def _advice_on_an_rpc(self, call: Call) -> str:
+        if call.is_listening:
+            return "No RPC is under way whose handler could complete the future."
+        if cycle := self._cycle(_awaits_a_reply):
+            return f"Their RPCs wait for each other in the cycle {_hops(cycle)}. {ON_SERVING}"
+        return ON_SERVING if math.isinf(call.timeout) else f"{ON_SERVING} {LONGER_TIMEOUT}"
 
     def _near_miss(self, receive: Call) -> str:
         """A buffered message holds up no rank, so the list of who waits where does not show it."""
@@ -255,11 +283,9 @@ class Diagnosis:
     def _advice_on_a_cycle(self) -> str:
         if not (cycle := self._cycle()):
             return ""
-        hops = list(map(str, [*cycle, cycle[0]]))
-        shown = hops if len(hops) <= 10 else [*hops[:4], "...", *hops[-3:]]
         kinds = {self._blocked[rank].posted.call.kind for rank in cycle}
         cure = _cure(kinds, self._blocked[cycle[0]].posted.call.like_mpi)
-        return f"They wait for each other in the cycle {' → '.join(shown)}. {cure}"
+        return f"They wait for each other in the cycle {_hops(cycle)}. {cure}"
 
     @cached_property
     def _drifts(self) -> dict[int, Drift | None]:
@@ -276,11 +302,22 @@ def _collective_of(posted: PostedCall) -> Rendezvous | None:
     return None if posted.call.is_message else posted.rendezvous
 
 
+def _awaits_a_reply(call: Call) -> bool:
+    return call.is_rpc and not call.is_listening
+
+
+def _hops(cycle: Sequence[int]) -> str:
+    hops = list(map(str, [*cycle, cycle[0]]))
+    return " → ".join(hops if len(hops) <= 10 else [*hops[:4], "...", *hops[-3:]])
+
+
 def _named(call: Call) -> str:
     """Return the op, with what tells it from others that the same line makes."""
     if call.op == "shrink_group":
         return f"shrink_group to {listed(call.members)}"
-    has_name = call.kind != "new_group" and call.name not in (None, SIZES)
+    if call.is_rpc:
+        return call.title
+    has_name = call.kind != "new_group" and call.name not in INNER_NAMES
     return f"{call.op}(name={call.name!r})" if has_name else call.op
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from simulators import phrases
-from simulators.calls import SIZES
+from simulators.calls import INNER_NAMES
 from simulators.trace.record import CallRow, Record
 
 
@@ -44,7 +44,7 @@ def _drift(finished: list[CallRow]) -> Drift | None:
 
 
 def _story(number: int, call: CallRow, sides: dict[str, list[int]]) -> str:
-    name = "" if call.name in (None, SIZES) else f" (name={call.name!r})"
+    name = "" if call.name in INNER_NAMES else f" (name={call.name!r})"
     places = [f"{phrases.ranks(ranks)} at {line}" for line, ranks in sides.items()]
     return (
         f"The first calls that met from different lines were {call.op} #{number}{name}:"

@@ -14,6 +14,7 @@ from simulators.engine.clock import Clock, Event, Priority
 from simulators.engine.flow import Flow
 from simulators.engine.message_triggers import FaultSite, MessageTriggers
 from simulators.engine.network import Network
+from simulators.engine.storage import StorageSchedule
 from simulators.errors import NoConnection, SimulatorError
 from simulators.faults.base import Fault
 from simulators.faults.injection import Injection
@@ -82,7 +83,9 @@ class FaultyNetwork:
         on_failure: Callable[[SimulatorError], None],
     ) -> FaultyFlow:
         """Start a transfer that was planned for the undamaged network."""
-        schedule, sites = self._reroute(healthy), deque(self._triggers.sites_in(healthy, dtype))
+        is_storage = isinstance(healthy, StorageSchedule)  # which only its rank's faults reach
+        schedule = self._reroute(healthy)
+        sites = deque(() if is_storage else self._triggers.sites_in(healthy, dtype))
         flow = FaultyFlow(healthy, schedule, self._clock.now, on_arrival, on_failure, sites)
         self._flows[flow] = None
         self._start_segment(flow)
@@ -122,6 +125,8 @@ class FaultyNetwork:
 
     def _reroute(self, healthy: CollectiveSchedule) -> CollectiveSchedule:
         """Return the schedule of the same plan on the network as it is now."""
+        if isinstance(healthy, StorageSchedule):
+            return healthy
         if healthy not in self._rerouted:
             schedule, payload = healthy, healthy.payload
             if self._damage.sides or not self._damage.links.isdisjoint(healthy.footprint):

@@ -66,7 +66,7 @@ class FoldedMatcher(Matcher):
         except SimulatorError as error:
             self.fail([posted], self._blame(posted, error))
             return
-        mailbox = self._mailboxes[call.group, representatives[dst], call.tag, distance]
+        mailbox = self._mailboxes[call.group, representatives[dst], call.channel, distance]
         posted.peer = representatives[call.peer]
         match = mailbox.send(posted) if call.kind == "send" else mailbox.receive(posted)
         if match:

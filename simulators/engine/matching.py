@@ -7,7 +7,7 @@ from typing import NamedTuple
 from simulators.calls import WORLD, Call
 from simulators.collectives.planner import CollectivePlanner
 from simulators.collectives.timing import CollectiveSchedule
-from simulators.engine import agreement
+from simulators.engine import aborts, agreement
 from simulators.engine.clock import Clock
 from simulators.engine.crashes import Crashes
 from simulators.engine.drift import drifts
@@ -24,8 +24,9 @@ from simulators.engine.rendezvous import (
     creators_of,
 )
 from simulators.engine.schedules import MessageSchedules, schedule_of_collective
+from simulators.engine.storage import StorageSchedule
 from simulators.engine.store import KeyValueStore
-from simulators.errors import LockPoisoned, SimulatorError, UnsupportedOp
+from simulators.errors import SimulatorError, UnsupportedOp
 from simulators.network.topology import Topology
 from simulators.trace.record import Record, Stuck
 
@@ -68,6 +69,9 @@ class Matcher:
         self._post_office = PostOffice(clock, self._start_message)
         self._message_schedules = MessageSchedules(topology)
         self._store = KeyValueStore()
+        self._class_size = record.class_sizes()
+        self._writes: dict[int, PostedCall] = {}  # each rank's latest in the background
+        self._commit_after: dict[PostedCall, PostedCall] = {}  # by the write that is under way
         self._add_group(range(world_size))
 
     def post(self, posted: PostedCall) -> None:
@@ -81,10 +85,14 @@ class Matcher:
                 self._finish(answered, succeeded=True)
         elif call.kind == "new_group":
             self._post_new_group(posted)
+        elif call.kind in ("write", "read"):
+            self._start_access(posted)
         elif group.aborted_by:
-            self.fail([posted], _group_is_aborted(posted, group.aborted_by))
+            self.fail([posted], aborts.of_later_call(call, group.aborted_by))
         elif call.is_message:
             self._post_message(posted)
+        elif call.kind == "commit":
+            self._post_commit(posted)
         elif group.collectives.join(posted).complete:
             self._start_next_collective(group)
 
@@ -93,13 +101,39 @@ class Matcher:
         if not (posted.finished or posted.rendezvous):
             self._finish(posted, succeeded=True)
 
+    # What one member can do to its whole group.
+
+    def timeout_of(self, call: Call) -> float:
+        """Return how long a call may wait, as things are now."""
+        changed = self._groups[call.group].timeout
+        return call.timeout if changed is None or call.has_own_timeout else changed
+
+    def set_timeout(self, posted: PostedCall) -> None:
+        """Make this call's timeout that of its group."""
+        self._groups[posted.call.group].timeout = posted.call.timeout
+        self._finish(posted, succeeded=True)
+
+    def abort_group(self, posted: PostedCall, unfinished: Iterable[PostedCall]) -> None:
+        """Fail the calls that are pending on this call's group, and those that are yet to come."""
+        call = posted.call
+        group = self._groups[call.group]
+        error = aborts.on_purpose(call, self._record.groups[call.group])
+        group.aborted_by = group.aborted_by or error
+        for each in unfinished:
+            if each.call.group == call.group and each.call.is_on_group and not each.finished:
+                self.abort(each, aborts.of_pending_call(each.call, error))
+        self._finish(posted, succeeded=True)
+
     # Calls that fail.
 
     def fail(self, calls: Iterable[PostedCall], error: SimulatorError | None) -> None:
         """End calls that have moved nothing. With no error, the run or their rank ended first."""
         for posted in calls:
             posted.reply = None if posted.call.rank in self.crashed else error
-            self._finish(posted)
+            if posted.reply and posted.rendezvous and posted.call.is_listening:
+                self._receive_again(posted)  # only its sender knows of a request that failed
+            else:
+                self._finish(posted)
 
     def abort(self, posted: PostedCall, error: SimulatorError, with_group: bool = True) -> None:
         """Fail a call and those that are tied to it. As in NCCL, its group is then unusable."""
@@ -107,19 +141,23 @@ class Matcher:
         aborted = [posted.rendezvous] if posted.rendezvous else []
         if posted.call.kind == "new_group":
             del self._new_groups[creators_of(posted.call)]
-        elif not posted.call.request:
-            if with_group and not group.aborted_by:
+        elif posted.call.is_on_group:
+            if with_group and not posted.call.is_rpc and not group.aborted_by:
                 group.aborted_by = error
             if posted.rendezvous in group.collectives.open:  # those queued behind it fail too
                 aborted = list(group.collectives.open)
                 group.collectives.open.clear()
+            if with_group:  # a commit could never meet the members that come to it later
+                aborted += [each for each in group.commits.open if each not in aborted]
+                group.commits.open.clear()
         for rendezvous in aborted:
             if isinstance(rendezvous.flow, FaultyFlow):
                 assert self.faulty_network
                 self.faulty_network.abort(rendezvous.flow)
             elif rendezvous.flow:
                 self.network.abort(rendezvous.flow)
-        self.fail([each for one in aborted for each in one.in_order()] or [posted], error)
+        calls = [each for one in aborted for each in one.in_order() if not each.finished]
+        self.fail(calls if posted.rendezvous else [posted, *calls], error)
 
     def abort_and_blame(self, posted: PostedCall, error: SimulatorError) -> None:
         """Abort with an error that names this call's rank, so that it is the one to end the run."""
@@ -188,9 +226,8 @@ class Matcher:
         self._post_office.post(posted)
 
     def _add_group(self, members: Sequence[int]) -> int:
-        self._groups.append(
-            Communicator(self._queue(members), CollectivePlanner(self._topology, members))
-        )
+        planner = CollectivePlanner(self._topology, members)
+        self._groups.append(Communicator(self._queue(members), self._queue(members), planner))
         self._record.groups.append(members)
         return len(self._groups) - 1
 
@@ -207,16 +244,44 @@ class Matcher:
             return
         queue.open.popleft()
         number = self._add_group(posted.call.members)
+        if posted.call.op == "shrink_group":
+            self._groups[number].timeout = self._groups[posted.call.group].timeout
         for each in rendezvous.in_order():
             each.reply = number
             self._finish(each, succeeded=True)
 
+    # The storage.
+
+    def _start_access(self, posted: PostedCall) -> None:
+        call = posted.call
+        if not call.blocking:
+            self._writes[call.rank] = posted
+        posted.rendezvous = alone = Rendezvous((call.rank,), posted={call.rank: posted})
+        storage, ranks = self._topology.storage, self._class_size(call.rank)
+        self._launch(alone, partial(StorageSchedule, storage, call, ranks))
+
+    def _end_access(self, posted: PostedCall) -> None:
+        self._finish(posted, succeeded=True)
+        if (commit := self._commit_after.pop(posted, None)) and not commit.finished:
+            self.post(commit)
+
+    def _post_commit(self, posted: PostedCall) -> None:
+        """A commit meets those of the other members once its own rank's write has ended."""
+        queue, write = self._groups[posted.call.group].commits, self._writes[posted.call.rank]
+        if not write.finished:
+            self._commit_after[write] = posted
+        elif (rendezvous := queue.join(posted)).complete:
+            queue.open.popleft()
+            error = self._host.commit(rendezvous.members[0])
+            for each in rendezvous.in_order():
+                each.reply = error
+                self._finish(each, succeeded=not error)
+
     # Transfers start and arrive.
 
     def _start_message(self, send: PostedCall, receive: PostedCall) -> None:
-        """By MPI's rules the receiver learns what was sent, and checks by itself that it fits."""
-        ends, like_mpi = (send.call.rank, receive.call.rank), send.call.like_mpi
-        receive.peer, receive.reply = send.call.rank, send.call if like_mpi else send.call.rank
+        ends = send.call.rank, receive.call.rank
+        receive.peer, receive.reply = ends[0], send.call if send.call.has_any_size else ends[0]
         if receive.call.kind == "probe" or ends[0] == ends[1]:  # nothing crosses the network
             for each in (receive,) if receive.call.kind == "probe" else (send, receive):
                 self._finish(each, succeeded=True)
@@ -233,7 +298,9 @@ class Matcher:
         arrivals = [(ends[0], send), (ends[1], receive)]
         in_order = arrivals if send.call.time <= receive.call.time else arrivals[::-1]
         send.rendezvous = receive.rendezvous = rendezvous = Rendezvous(ends, posted=dict(in_order))
-        if not send.call.like_mpi and (error := agreement.check_message(send.call, receive.call)):
+        if not send.call.has_any_size and (
+            error := agreement.check_message(send.call, receive.call)
+        ):
             self._reject(rendezvous, error)
         else:
             self._launch(rendezvous, plan)
@@ -278,6 +345,9 @@ class Matcher:
         flow, members = rendezvous.flow, rendezvous.in_order()
         assert flow
         calls, sample = [posted.call for posted in members], None
+        if calls[0].is_storage:
+            self._end_access(*members)
+            return
         if isinstance(flow, FaultyFlow) and flow.is_lost:
             self._lose_message(*members)
             return
@@ -298,6 +368,9 @@ class Matcher:
     def _lose_message(self, send: PostedCall, receive: PostedCall) -> None:
         """The sender thinks that its message has arrived, and the receiver goes on waiting."""
         self._finish(send, succeeded=True)
+        self._receive_again(receive)
+
+    def _receive_again(self, receive: PostedCall) -> None:
         receive.rendezvous, receive.peer, receive.reply = None, receive.call.peer, None
         self._post_office.post(receive, again=True)
 
@@ -311,14 +384,3 @@ class Matcher:
         self._recorder.add_call(posted, succeeded, transfer)
         posted.finished, posted.finished_at, posted.rendezvous = True, self._clock.now, None
         self._on_finish(posted)
-
-
-def _group_is_aborted(posted: PostedCall, cause: SimulatorError) -> LockPoisoned:
-    call = posted.call
-    error = LockPoisoned(
-        f"{call.op} on rank {call.rank} at {call.line} uses a group on which an operation was "
-        f"aborted, so its ranks may be out of step. Mend that first, or go on in a new_group(). "
-        f"It was a {type(cause).__name__}: {cause}"
-    )
-    error.__cause__ = cause
-    return error

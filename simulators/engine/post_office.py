@@ -17,7 +17,7 @@ class PostOffice:
 
     def __init__(self, clock: Clock, on_match: Callable[[PostedCall, PostedCall], None]) -> None:
         self._clock, self._on_match = clock, on_match
-        self._mailboxes: dict[tuple[int, int | None, int | None], Mailbox] = defaultdict(Mailbox)
+        self._mailboxes: dict[tuple[int, int | None, object], Mailbox] = defaultdict(Mailbox)
         self._inboxes: dict[tuple[int, int | None], Inbox] = defaultdict(Inbox)
 
     def post(self, posted: PostedCall, again: bool = False) -> None:
@@ -30,7 +30,7 @@ class PostOffice:
             for pair in inbox.send(posted) if is_send else inbox.receive(posted, again):
                 self._on_match(*pair)
             return
-        mailbox = self._mailboxes[call.group, destination, call.tag]
+        mailbox = self._mailboxes[call.group, destination, call.channel]
         if is_send:
             match = mailbox.send(posted)
         else:

@@ -33,6 +33,7 @@ class Wait(NamedTuple):
     may_give_up: bool = False  # then the answer is NOT_YET where it would be a deadlock
     idle_from: float | None = None
     any_of: tuple[int, ...] = ()
+    began: float | None = None  # if `FinishedCalls` has cut it short, its limits count from here
 
 
 class Poll(NamedTuple):
@@ -43,6 +44,17 @@ class Poll(NamedTuple):
     call: int  # its index
     line: str
     cancels: bool = False  # a message's call that has no partner yet then finishes, with no reply
+
+
+class WatchCall(NamedTuple):
+    """The rank wants to hear of the end of this async call, whichever it then waits for or polls.
+
+    The answer to that `Wait` or `Poll` is `FinishedCalls`.
+    """
+
+    rank: int
+    time: float
+    call: int  # its index
 
 
 class Pause(NamedTuple):
@@ -68,7 +80,7 @@ class Exit(NamedTuple):
     error: BaseException | None
 
 
-Request = Call | Wait | Poll | Pause | TriggerFault | Exit
+Request = Call | Wait | Poll | WatchCall | Pause | TriggerFault | Exit
 
 
 class StoreReply(NamedTuple):
@@ -77,10 +89,16 @@ class StoreReply(NamedTuple):
     value: object
 
 
-Reply = int | Call | StoreReply | SimulatorError | None
+class FinishedCalls(NamedTuple):
+    """The watched calls that have ended, each as its index, its reply and its `Wakeup.moved`."""
+
+    calls: "list[tuple[int, Reply, tuple[float, float] | None]]"
+
+
+Reply = int | Call | StoreReply | FinishedCalls | SimulatorError | None
 """The answer to a call: the source of a message, a new group's number, or an error to raise.
 
-A receive or a probe by MPI's rules gets the send that it has matched.
+A receive of an RPC, and a receive or a probe by MPI's rules, gets the send that it has matched.
 """
 
 NOT_YET = -1
@@ -114,3 +132,6 @@ class Host(Protocol):
         self, calls: Sequence[Call], schedule: CollectiveSchedule, sites: Sequence[FaultSite]
     ) -> SimulatorError | None:
         """Move the values with faults on the way. Return the error if a checksum notices one."""
+
+    def commit(self, rank: int) -> SimulatorError | None:
+        """Make what this rank's group has written the checkpoint, or return why that failed."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from simulators.engine.clock import Clock
-from simulators.engine.protocol import Reply, Wakeup
+from simulators.engine.protocol import FinishedCalls, Reply, Wakeup
 from simulators.engine.rendezvous import PostedCall
 from simulators.engine.waiting import BlockedRank, Deadlines, PollingLoop
 from simulators.trace.record import Record, SpanRow
@@ -24,6 +24,7 @@ class RankTable:
         self.halted: dict[int, float] = {}  # the ranks that crashed or froze for good, and when
         self.polling: dict[int, PollingLoop] = {}
         self.async_calls: dict[int, dict[int, PostedCall]] = {}  # by rank and index, until waited
+        self.unreported: dict[int, list[PostedCall]] = {}  # watched calls that have finished
         self.deadlines = Deadlines()
 
     @property
@@ -31,13 +32,20 @@ class RankTable:
         """Whether every rank has returned or been halted."""
         return len(self.returned) + len(self.halted) >= self._count
 
-    def block(self, posted: PostedCall, line: str, can_time_out: bool = True) -> BlockedRank:
-        """Park a rank until its call finishes."""
+    def block(self, posted: PostedCall, line: str, timed_from: float | None) -> BlockedRank:
+        """Park a rank until its call finishes, or its timeout has passed since `timed_from`."""
         call, now = posted.call, self._clock.now
-        deadline = now + call.timeout if can_time_out else math.inf
-        waiter = self.blocked[call.rank] = BlockedRank(posted, line, now, deadline)
+        deadline = math.inf if timed_from is None else max(timed_from + posted.timeout, now)
+        waiter = self.blocked[call.rank] = BlockedRank(posted, line, now, deadline, timed_from)
         self.deadlines.watch(call.rank, deadline)
         return waiter
+
+    def change_timeout(self, posted: PostedCall, timeout: float) -> None:
+        """Give a call another timeout. A wait that is under way counts it from its own start."""
+        posted.timeout, waiter = timeout, self.blocked.get(posted.call.rank)
+        if waiter and waiter.posted is posted and waiter.timed_from is not None:
+            waiter.deadline = max(waiter.timed_from + timeout, self._clock.now)
+            self.deadlines.watch(posted.call.rank, waiter.deadline)
 
     def wake(self, rank: int, reply: Reply) -> None:
         """Make a blocked rank ready, with the reply to what it asked for."""
@@ -53,6 +61,14 @@ class RankTable:
             span = SpanRow(rank, "wait", call.op, since, now, 0, waiter.line, call.index)
             self._record.spans.append(span)
         self.ready.append(Wakeup(rank, now, reply, None if call.blocking else waiter.posted.moved))
+
+    def report_finished(self, rank: int) -> None:
+        """Wake a blocked rank with the replies to its watched calls."""
+        finished = self.unreported.pop(rank)
+        for posted in finished:
+            del self.async_calls[rank][posted.call.index]
+        self.polling.pop(rank, None)
+        self.wake(rank, FinishedCalls([(p.call.index, p.reply, p.moved) for p in finished]))
 
     def halt(self, rank: int) -> None:
         """Stop a rank for good. Its calls stay posted, as those of a frozen process would."""

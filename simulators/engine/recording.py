@@ -39,16 +39,18 @@ class Recorder:
     def add_call(self, posted: PostedCall, succeeded: bool, transfer: int | None) -> None:
         """Record a call that has just ended."""
         call, rendezvous = posted.call, posted.rendezvous
+        if call.is_listening and not rendezvous and posted.reply is None:
+            return  # the thread was idle to the end
         flow = rendezvous.flow if rendezvous else None
         plan = flow.schedule.plan if flow else None
         error = None if succeeded or posted.reply is None else type(posted.reply).__name__
-        sent = posted.reply if type(posted.reply) is Call else call  # which MPI's receives learn
+        sent = posted.reply if type(posted.reply) is Call else call  # which some receives learn
         self._record.calls.append(
             CallRow(
                 call.rank,
                 call.index,
                 call.op,
-                call.name,
+                sent.name,
                 call.group,
                 posted.peer,
                 sent.tag,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from simulators.calls import Call
 from simulators.collectives.planner import CollectivePlanner
+from simulators.engine.clock import Event
 from simulators.engine.faulty_network import FaultyFlow
 from simulators.engine.flow import Flow
 from simulators.engine.protocol import Reply
@@ -22,11 +23,14 @@ class PostedCall:
 
     call: Call
     peer: int | None  # that of the call or, once a receive from any source is matched, its sender
+    timeout: float  # that of the call, unless a member has changed the group's
     rendezvous: "Rendezvous | None" = None
     finished: bool = False
     finished_at: float = 0.0
     moved: tuple[float, float] | None = None  # the start and the end of a collective's transfer
     reply: Reply = None
+    is_watched: bool = False  # see `protocol.WatchCall`
+    expiry: Event | None = None  # the timeout of an RPC
 
 
 @dataclass(slots=True, eq=False)
@@ -92,7 +96,9 @@ class Communicator:
     """The engine's side of a process group."""
 
     collectives: CollectiveQueue
+    commits: CollectiveQueue  # of background writes, which hold up no collective
     planner: CollectivePlanner
+    timeout: float | None = None  # once a member has set one
     aborted_by: SimulatorError | None = None  # after which every call on it fails
     dead: list[int] = field(default_factory=list)  # its members that have crashed
 

@@ -19,6 +19,7 @@ class BlockedRank:
     line: str  # where it waits, which for an async call is not where it made the call
     since: float
     deadline: float  # when the call's timeout runs out
+    timed_from: float | None  # when the timeout began to run, or None if it does not
     timer: Event | None = None  # ends a wait that has a limit of its own, or the pause after a poll
     polling: bool = False
     may_give_up: bool = False  # `protocol.Wait` explains these two

@@ -72,7 +72,7 @@ class Watchdog:
 
     def ends_polling(self, posted: PostedCall, loop: PollingLoop) -> bool:
         """Abort a call that has been polled in vain for too long, and return whether it was."""
-        timeout = posted.call.timeout
+        timeout = posted.timeout
         is_due = loop.polls and loop.polls % POLLS_BETWEEN_CHECKS == 0
         if is_due and self._is_hopeless(posted, HOPELESS_POLLS):
             self.give_up(posted, None)

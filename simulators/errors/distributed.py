@@ -79,8 +79,8 @@ class TransportError(DistributedError, OSError):
 class LockPoisoned(DistributedError):
     """A group is used again after an operation on it was aborted.
 
-    Its `__cause__` is the error that aborted the operation. Make a new group of the ranks that
-    remain.
+    Its `__cause__` is the error that aborted the operation. The calls that are pending when a
+    member calls `group.abort()` raise it too. Make a new group of the ranks that remain.
     """
 
     message: str = ""

@@ -10,7 +10,7 @@ from simulators import phrases, units
 
 CALLS = (
     "all_reduce", "reduce_scatter", "reduce", "all_gather", "gather", "broadcast", "scatter",
-    "all_to_all", "barrier", "send", "recv", "new_group", "shrink_group",
+    "all_to_all", "barrier", "send", "recv", "new_group", "shrink_group", "write", "read",
 )  # fmt: skip
 """What `OnCall` can wait for. Each takes in its variants: "send" is `isend` too."""
 

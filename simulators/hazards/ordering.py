@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from simulators.trace.record import CallRow
 
-TO_THE_ROOT = ("reduce", "gather")
-SENDS = ("send", "isend")
+TO_THE_ROOT = ("reduce", "gather", "gather_object")
+SENDS = ("send", "isend", "send_object_list")
 
 
 class Point(NamedTuple):
@@ -35,7 +35,7 @@ class Ordering:
             if call.op.startswith("store."):  # it learns from all who have used the key before
                 matches[call] = [call, *users[call.name]]
                 users[call.name] = [*(c for c in users[call.name] if c.rank != call.rank), call]
-            else:  # those that make a group have no transfer
+            elif not call.is_local:  # those that make a group have no transfer
                 matches[(call.end,) if call.transfer is None else call.transfer].append(call)
         self._matches = sorted(matches.values(), key=lambda match: match[0].end)
         self._influences: dict[tuple[int, int], _Influence] = {}

@@ -12,7 +12,7 @@ from simulators.errors import InvalidFormat, TopologyError
 from simulators.hardware import GPU, find_gpu
 from simulators.network import nvidia_smi, trailer, wiring
 
-FORMAT, VERSION = "collective-lab topology", 3
+FORMAT, VERSION = "collective-lab topology", 4
 MAX_FILE_BYTES = 16 * 2**20
 
 _EDITED = "Its file was edited after it was saved."
@@ -25,7 +25,8 @@ _AROUND_TOML = re.compile(r"^(```\w* *|[^\s=$]*\$ cat [^=\n]*)$", re.MULTILINE)
 
 def write_table(path: fileio.PathLike, table: dict[str, Any]) -> None:
     """Write the table as TOML, between the format's version and a checksum."""
-    text = tomli_w.dumps({"format": FORMAT, "version": VERSION} | table)
+    version = VERSION if "storage" in table else 3  # which older releases can read too
+    text = tomli_w.dumps({"format": FORMAT, "version": version} | table)
     try:
         data = text.encode()
     except UnicodeEncodeError as error:

@@ -17,6 +17,7 @@ from simulators.network.fabrics import Endpoint, Fabric, Full, Links, Switch, To
 from simulators.network.library import Library
 from simulators.network.presets import ONE_THREAD, PRESETS, PROCESS_PER_GPU, gpus_per_node
 from simulators.network.recipes import BANDWIDTH, LATENCY
+from simulators.network.storage import SharedStorage
 from simulators.units import Duration, Quantity
 
 _RESIZED = "A node has since been resized to"
@@ -41,6 +42,7 @@ class Topology:
         notes: Which figures were fitted or assumed. `print` shows them.
         library: What software such as NCCL adds to the cost of the links. Presets and calibrated
             topologies have one. With None, collectives have their textbook costs.
+        storage: What `with_storage` has set. With None, a checkpoint's files take no time.
 
     Example:
         >>> cluster = sim.Topology.preset("dgx-a100", nodes=2)
@@ -57,6 +59,8 @@ class Topology:
     """Where its figures came from, and which of them are assumed."""
     library: Library | None = None
     """What software adds to the cost of the links. Presets and calibrations have one."""
+    storage: SharedStorage | None = None
+    """Where checkpoints go, if `with_storage` has given it one."""
 
     @classmethod
     def switch(
@@ -188,7 +192,8 @@ class Topology:
             gpus_per_node: The GPUs on the switch inside a node. The default is 8.
             bandwidth: That of a GPU's link to this switch. The default is 300 GB/s.
             latency: From GPU to GPU inside a node. The default is 2 µs.
-            node: Any topology of one node, in place of those three. Its library comes with it.
+            node: Any topology of one node, in place of those three. Its library and its storage
+                come with it.
             nics_per_node: Up to 64. The default is one for each GPU. With fewer, neighbouring GPUs
                 share one.
             nic_bandwidth: That of one NIC.
@@ -215,7 +220,7 @@ class Topology:
         network = (nics_per_node, nic_bandwidth, nic_latency, oversubscription, nodes_per_rack)
         fabric = recipes.cluster(nodes, node.fabric, *network)
         card = find_gpu(node.gpu if gpu is None else gpu)
-        return cls(fabric, card, "cluster", library=node.library)
+        return cls(fabric, card, "cluster", library=node.library, storage=node.storage)
 
     @staticmethod
     def preset(name: str, nodes: int = 1, *, gpu: str | GPU | None = None) -> "Topology":
@@ -323,6 +328,31 @@ class Topology:
             )
         return replace(self, fabric=node)
 
+    def with_storage(
+        self,
+        bandwidth: Quantity | None,
+        latency: Duration = 0,
+        *,
+        rank_bandwidth: Quantity = "unlimited",
+    ) -> Self:
+        """Return the same network with storage, so that checkpoints take time. None removes it.
+
+        Ranks reach the storage by links of its own, and so take nothing from their collectives.
+
+        Args:
+            bandwidth: That of the whole storage. The reads and writes under way share it fairly.
+            latency: What each read or write waits before its bytes flow.
+            rank_bandwidth: The most that one rank gets.
+
+        Example:
+            >>> print(sim.Topology.switch(4).with_storage("2 GB/s", rank_bandwidth="1 GB/s"))
+            <Topology switch: 4 ranks, a100>
+              Storage: 2 GB/s shared, at most 1 GB/s a rank
+        """
+        if bandwidth is None:
+            return replace(self, storage=None)
+        return replace(self, storage=SharedStorage.of(bandwidth, latency, rank_bandwidth))
+
     def save(self, path: fileio.PathLike) -> None:
         """Write a TOML file with every figure spelled out, which `Topology.load` reads.
 
@@ -391,7 +421,8 @@ class Topology:
         return f"<Topology {self.name}: {size}{nodes}, {self.gpu.name}>"
 
     def __str__(self) -> str:
-        return repr(self) + phrases.bullets(self.notes, len(self.notes))
+        lines = (f"Storage: {self.storage}", *self.notes) if self.storage else self.notes
+        return repr(self) + phrases.bullets(lines, len(lines))
 
     def _links(self, a: Endpoint, b: Endpoint) -> Array:
         src, dst = vertex_of(self, a), vertex_of(self, b)
@@ -444,6 +475,7 @@ def to_table(topology: Topology) -> dict[str, Any]:
         **recipes.to_recipe(topology.fabric),
         "gpu": asdict(topology.gpu),
         **({"library": library.to_table(topology.library)} if topology.library else {}),
+        **({"storage": asdict(topology.storage)} if topology.storage else {}),
     }
 
 
@@ -456,7 +488,8 @@ def from_table(table: dict[str, Any]) -> Topology:
     if not isinstance(notes, list) or not all(isinstance(note, str) for note in notes):
         raise TopologyError(f"The field 'notes' must be a list of texts, not {notes!r:.60}.")
     software = library.from_table(recipe.pop("library")) if "library" in recipe else None
-    return Topology(recipes.from_recipe(recipe), gpu, str(name), tuple(notes), software)
+    storage = SharedStorage.from_table(recipe.pop("storage")) if "storage" in recipe else None
+    return Topology(recipes.from_recipe(recipe), gpu, str(name), tuple(notes), software, storage)
 
 
 def _gpu_from_table(table: dict[str, Any]) -> GPU:

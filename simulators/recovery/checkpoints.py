@@ -1,45 +1,31 @@
 """What a rank calls to save and load, and the storage that outlives it."""
 
-from collections import Counter
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from simulators import context, dist
+from simulators.dist import storage
 from simulators.errors import InProcessError
 from simulators.recovery.snapshot import SavedState
 
 
-@dataclass
-class StorageAccess:
-    """One write or read of a checkpoint by all ranks. It starts when the last rank begins."""
-
-    kind: str
-    start: float = 0.0
-    end: float | None = None  # unless it was cut short
-    made_a_checkpoint: bool = False
-
-
 class CheckpointStore:
-    """A job's storage, with its latest whole checkpoint and the one that is being written."""
+    """A job's latest whole checkpoint, and the one that is being written.
+
+    `bandwidth` is that of each rank, for a topology that has no storage.
+    """
 
     def __init__(self, bandwidth: float) -> None:
         self.bandwidth = bandwidth
         self.latest: dict[int, SavedState] = {}
-        self.begin_attempt()
-
-    def begin_attempt(self) -> None:
-        """Forget the last attempt's accesses, and any checkpoint that it left unfinished."""
         self.draft: dict[int, SavedState] = {}
-        self.accesses: dict[tuple[str, int], StorageAccess] = {}
-        self._made: Counter[tuple[str, int]] = Counter()
 
-    def join(self, kind: str, rank: int) -> StorageAccess:
-        """Return the access that a rank is beginning. All ranks' nth writes are one access."""
-        self._made[kind, rank] += 1
-        access = self.accesses.setdefault((kind, self._made[kind, rank]), StorageAccess(kind))
-        access.start = max(access.start, context.now())
-        return access
+    def spend_time(self, me: context.RunningRank, kind: str, nbytes: int, name: str) -> None:
+        """Keep a rank for as long as the function `name` needs to "write" or "read" its part."""
+        if storage.has_storage():
+            storage.transfer(kind, nbytes, name)
+        else:
+            me.charge(nbytes / self.bandwidth, kind)
 
 
 current: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
@@ -53,8 +39,9 @@ def save_checkpoint(state: Any) -> None:
     then on: a failure before that leaves the previous one on every rank. A restart has every rank,
     so it does not use what survivors saved after `dist.shrink_group`.
 
-    The write takes the bytes of the state's tensors and arrays over `storage_bandwidth`. It is
-    charged as compute, so a straggler writes slowly too. Python's numbers and text are free.
+    The bytes of the state's tensors and arrays go to the topology's storage, which the ranks share.
+    Without one, they take their time at `storage_bandwidth`. That is charged as compute, so a
+    straggler writes slowly too. Python's numbers and text are free.
 
     To resume bit for bit, save whatever a step changes: the `state_dict()` of the model, optimizer
     and scheduler, the step, the order of the batches, and the state of any generator of your own.
@@ -76,8 +63,8 @@ def save_checkpoint(state: Any) -> None:
     """
     me, store = _rank_and_store("save_checkpoint")
     with context.span("save_checkpoint"):
-        part, write = SavedState(state), store.join("writing", me.rank)
-        me.charge(part.nbytes / store.bandwidth, "write")
+        part, write = SavedState(state), storage.begin_access("writing")
+        store.spend_time(me, "write", part.nbytes, "save_checkpoint")
         store.draft[me.rank] = part
         # A rank's clock may be ahead of a failure that it has yet to hear of. But it comes out of
         # a barrier only if every rank really lived to the end of its write.
@@ -115,9 +102,9 @@ def load_checkpoint() -> Any:
     if not store.latest:
         return None
     with context.span("load_checkpoint"):
-        part, read = store.latest[me.rank], store.join("reading", me.rank)
+        part, read = store.latest[me.rank], storage.begin_access("reading")
         try:
-            me.charge(part.nbytes / store.bandwidth, "read")
+            store.spend_time(me, "read", part.nbytes, "load_checkpoint")
             return part.restore()
         finally:
             read.end = max(read.end or 0, me.now)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from simulators import phrases
-from simulators.recovery.checkpoints import StorageAccess
+from simulators.dist.storage import StorageAccess
 from simulators.trace.faults import told_from_columns
 from simulators.trace.run import Run, Table
 from simulators.trace.summary import Text
@@ -53,7 +53,8 @@ class Job:
     Each moment of the job is of one of five kinds:
 
     - "useful": work that a checkpoint or the job's success has kept.
-    - "writing": from when the last rank begins to write a checkpoint until it exists.
+    - "writing": from when the last rank begins to write a checkpoint until it exists. Of one that
+      is written in the background, only the time for which it holds the ranks up.
     - "reading": from when the last rank begins to read one until all have it.
     - "lost": what came after a failed attempt's last checkpoint, a write that was cut short
       included, and starting up again before the read.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulators import launch, phrases, units
+from simulators.dist import storage
 from simulators.errors import DistributedError, NotSupported, SimulatorWarning
 from simulators.faults import Fault
 from simulators.recovery import checkpoints
@@ -42,14 +43,15 @@ def supervise(
     faults: Sequence[Fault] = (),
     restart_delay: units.Duration = 0,
     max_restarts: int = 100,
-    storage_bandwidth: units.Quantity = "1 GB/s",
+    storage_bandwidth: units.Quantity | None = None,
     check: bool = True,
     **options: Any,
 ) -> Job:
     """Run a program as `sim.run` does, and start it again each time that a fault ends it.
 
-    The program starts from the top, and picks up its work with `load_checkpoint`. An attempt lasts
-    until a rank notices the failure, so a freeze costs the whole `timeout`.
+    The program starts from the top, and picks up its work with `load_checkpoint` or
+    `parallel.load_sharded`. An attempt lasts until a rank notices the failure, so a freeze costs
+    the whole `timeout`.
 
     The job is restarted after an error that one of the attempt's faults can cause, such as
     `ChannelClosed` after a crash, and after the loss of a rank that the others never noticed. It is
@@ -69,8 +71,9 @@ def supervise(
         faults: Their times count from the start of the job, through all its restarts.
         restart_delay: The simulated time from the end of one attempt to the start of the next.
         max_restarts: One more failure than this ends the job with `OutOfRestarts`.
-        storage_bandwidth: The speed at which each rank writes and reads its part of a checkpoint.
-            Ranks do not compete for it, and it uses no link.
+        storage_bandwidth: For a topology with no storage, the speed of each rank's
+            `save_checkpoint` and `load_checkpoint`. The default is 1 GB/s. Ranks do not compete
+            for it.
         check: Whether to raise the error that ends the job. Otherwise it is left in `job.error`.
         options: Those of `sim.run`. Every attempt has the same `seed`, and its own `wall_timeout`.
 
@@ -86,6 +89,8 @@ def supervise(
         <Job: 4 ranks, 16 s, 1 restart>
     """
     delay, bandwidth = _checked(restart_delay, max_restarts, storage_bandwidth)
+    if storage_bandwidth is not None and getattr(options.get("topology"), "storage", None):
+        raise ValueError("The topology has storage of its own, so leave storage_bandwidth= out.")
     if options.get("backend", "simulated") != "simulated":
         raise NotSupported(
             "A supervised job keeps its checkpoints in this process, so its ranks must be here. "
@@ -96,10 +101,11 @@ def supervise(
     phases: list[JobPhase] = []
     start = 0.0
     while True:
-        run = _attempt(program, world_size, store, faults=schedule.coming, **options)
+        log = storage.AccessLog()
+        run = _attempt(program, world_size, store, log, faults=schedule.coming, **options)
         schedule.record(run, start)
         cause = schedule.culprit(run)
-        cuts = phases_of(store.accesses.values(), run.time, not cause and run.error is None)
+        cuts = phases_of(log.accesses.values(), run.time, not cause and run.error is None)
         phases += [JobPhase(len(attempts), kind, start + end) for kind, end in cuts]
         attempts.append(run)
         if not cause or len(attempts) > max_restarts:
@@ -125,16 +131,21 @@ def supervise(
 
 
 def _attempt(
-    program: Callable[..., Any], size: int, store: checkpoints.CheckpointStore, **rest: Any
+    program: Callable[..., Any],
+    size: int,
+    store: checkpoints.CheckpointStore,
+    log: storage.AccessLog,
+    **rest: Any,
 ) -> Run:
-    store.begin_attempt()
-    token = checkpoints.current.set(store)
+    store.draft = {}  # what the last attempt left unfinished
+    token, logs_token = checkpoints.current.set(store), storage.access_log.set(log)
     try:
         with warnings.catch_warnings():  # the job gives each of the run's warnings, once
             warnings.filterwarnings("ignore", category=SimulatorWarning, module=__name__)
             run = launch.run(program, size, check=False, **rest)
     finally:
         checkpoints.current.reset(token)
+        storage.access_log.reset(logs_token)
     run.warnings = [warning for warning in run.warnings if "never fired" not in warning]
     return run
 
@@ -192,6 +203,7 @@ def _checked(delay: Any, max_restarts: Any, bandwidth: Any) -> tuple[float, floa
         raise ValueError("restart_delay must be finite. For no restart, pass max_restarts=0.")
     if units.whole(max_restarts, "max_restarts") < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
+    bandwidth = "1 GB/s" if bandwidth is None else bandwidth
     if not (rate := units.bandwidth(bandwidth, "storage_bandwidth")):
         raise ValueError("storage_bandwidth must be positive, such as '1 GB/s' or 'unlimited'.")
     return seconds, rate

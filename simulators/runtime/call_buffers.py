@@ -77,7 +77,8 @@ class CallBuffers:
 
     def poison(self, error: SimulatorError) -> None:
         """Mark the targets as half written, as a real collective that is aborted leaves them."""
-        if self.call.kind != "recv" and not isinstance(error, LockPoisoned):
+        never_began = isinstance(error, LockPoisoned) and error.__cause__  # an earlier abort
+        if self.call.kind != "recv" and not never_began:
             for target in self.targets:
                 target.poison(f"{self.title}, which ended in {type(error).__name__}")
 

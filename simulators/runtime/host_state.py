@@ -35,7 +35,12 @@ class HostState:
     outbox: list[Request] = field(default_factory=list)  # for the engine
     memories: dict[int, RankMemory] = field(default_factory=dict)  # of the ranks with tensors
     warnings: WarningLog = field(default_factory=WarningLog)
-    dist: SharedDistState = field(default_factory=SharedDistState)
+
+    @cached_property
+    def dist(self) -> SharedDistState:
+        """What `dist` knows of the run."""
+        settings = self.settings
+        return SharedDistState(settings.gpus_per_node, settings.has_storage, settings.is_folded)
 
     @property
     def is_measured(self) -> bool:

@@ -144,6 +144,16 @@ class LocalRanks:
         own = self.ranks[rank]
         return own.open_calls.get(call) or own.buffered.pop(call)
 
+    def commit(self, rank: int) -> SimulatorError | None:
+        """Commit what a rank's group has written in the background, or return why that failed."""
+        write = self.ranks[rank].dist.background
+        assert write
+        try:
+            write.commit()
+        except SimulatorError as error:
+            return error
+        return None
+
     def line_of(self, frame: FrameType) -> str:
         """Return the user's line in a stack."""
         return self._lines.to_blame(frame)
@@ -197,6 +207,8 @@ class LocalRanks:
                     self.isolation.enter(number)
                     unwind(rank.greenlet)
                     self.isolation.leave(number, for_good=True)
+                if rank.dist.background:
+                    rank.dist.background.close()
         finally:
             self._collector.hand_back()
             self.isolation.finish()
@@ -213,13 +225,15 @@ class LocalRanks:
     def report(self, until: float, culprit: int | None) -> HostReport:
         """Gather the results of a run that ended at `until`, with the error of `culprit`."""
         memories, damaged = sorted(self._state.memories.items()), self.isolation.backup.damaged
+        # The handlers of RPCs keep their state in globals, and know that those are their rank's.
+        has_served = any(rank.dist.has_joined_rpc for rank in self.ranks.values())
         report = HostReport(
             results={number: rank.result for number, rank in self.ranks.items()},
             memory={rank: curve for rank, memory in memories if (curve := memory.curve(until))},
             refusals=[
                 row for _, memory in memories for row in memory.refusals if row.time <= until
             ],
-            changed=self.isolation.copies.changed,
+            changed={} if has_served else self.isolation.copies.changed,
             warnings=self._state.warnings,
             files=self._state.files.finish(),
             nccl_messages={

@@ -54,7 +54,8 @@ class RankFaults:
         for injection in self._triggered_here:
             trigger = injection.fault.trigger
             assert isinstance(trigger, OnCall)
-            if trigger.op in (None, call.op if call.kind == "new_group" else call.kind):
+            is_own_kind = call.kind == "new_group" and not call.op.startswith("new_")
+            if trigger.op in (None, call.op if is_own_kind else call.kind):
                 injection.seen += 1
                 if injection.seen == trigger.nth + 1:
                     if injection in self._own:  # other ranks hear of it from the engine

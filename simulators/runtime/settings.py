@@ -26,3 +26,5 @@ class RunSettings:
     checksums: bool
     op_costs: str
     process_per_rank: bool = False  # as for PyTorch and mpi4py, whose ranks need no isolation
+    has_storage: bool = False
+    is_folded: bool = False

@@ -1,4 +1,4 @@
-"""What each rank was doing at each moment: computing, communicating or waiting."""
+"""What each rank was doing at each moment: computing, communicating, waiting or at storage."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from simulators.trace.record import CallRow, Record
 
-ACTIVITIES = ("compute", "communication", "waiting")
+ACTIVITIES = ("compute", "communication", "waiting", "storage")
 
 Interval = tuple[float, float]
 
@@ -44,7 +44,9 @@ def _blocked(row: CallRow, start: float, end: float, line: str) -> Iterator[Stre
     if moving > start:
         yield Stretch(row.rank, "waiting", start, moving, row, line)
     if end > moving:
-        yield Stretch(row.rank, "communication", moving, end, row, line)
+        yield Stretch(
+            row.rank, "storage" if row.is_storage else "communication", moving, end, row, line
+        )
 
 
 def waits(found: Iterable[Stretch]) -> Iterator[tuple[int, Stretch]]:
@@ -73,10 +75,10 @@ def most_waited_for(
 
 
 def in_flight(record: Record) -> defaultdict[int, list[Interval]]:
-    """Return, for each rank, the intervals in which one of its transfers was under way."""
+    """Return, for each rank, the intervals in which one of its network transfers went on."""
     found: defaultdict[int, list[Interval]] = defaultdict(list)
     for row in record.calls:
-        if row.transfer_start is not None:
+        if row.transfer_start is not None and not row.is_storage:
             found[row.rank].append((max(row.start, row.transfer_start), row.end))
     return defaultdict(list, {rank: joined(own) for rank, own in found.items()})
 

@@ -23,7 +23,7 @@ def _events(record: Record, ranks: int) -> Iterator[dict[str, Any]]:
     busy_until: dict[int, list[float]] = defaultdict(list)
     for row in record.calls:
         track = 0 if row.blocking else 1 + _free_track(busy_until[row.rank], row)
-        yield _slice(row, row.op, "communication", track)
+        yield _slice(row, row.op, "storage" if row.is_storage else "communication", track)
     for metric in record.metrics:
         if math.isfinite(metric.value):  # JSON has no NaN
             counter = {"ph": "C", "name": metric.name, "pid": metric.rank, "ts": metric.time * 1e6}

@@ -44,6 +44,16 @@ class CallRow(NamedTuple):
     transfer: int | None
     error: str | None = None
 
+    @property
+    def is_storage(self) -> bool:
+        """Whether it is a read or a write of the topology's storage."""
+        return self.op.startswith("storage.")
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it has needed no other rank."""
+        return self.is_storage or self.op in ("abort", "set_timeout")
+
 
 class SpanRow(NamedTuple):
     """An interval of one rank's time: a row of `Run.spans`."""

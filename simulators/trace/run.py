@@ -86,7 +86,8 @@ class Run:
     def calls(self) -> Table:
         """A table with a row for each `dist` call that involves other ranks, on each rank.
 
-        The rows are in order of time, then rank. The columns are:
+        A checkpoint's use of the topology's storage is here too, as "storage.write" or
+        "storage.read". The rows are in order of time, then rank. The columns are:
 
         - `rank`, `call`: the caller, and the call's number on that rank, from 0.
         - `op`, `name`: the function, such as "all_reduce" or "isend", and its `name=`.

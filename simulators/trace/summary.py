@@ -7,7 +7,7 @@ from simulators.hardware import GPU, is_well_known
 from simulators.network.topology import Topology
 from simulators.op_costs.figures import with_overhead
 from simulators.tensors.memory import CATEGORIES
-from simulators.trace.activity import ACTIVITIES, most_waited_for, stretches, waits
+from simulators.trace.activity import ACTIVITIES, joined, most_waited_for, stretches, waits
 from simulators.trace.faults import told
 from simulators.trace.record import Record
 from simulators.trace.steps import Step, typical_step
@@ -31,6 +31,7 @@ def summarise(record: Record, topology: Topology, ranks: int, time: float) -> li
     return [
         f"{head}: {show_seconds(time)} of simulated time, {moved} sent",
         *_time_spent(record, ranks),
+        *_storage(record, topology),
         *_training(typical_step(record)),
         *_op_costs(record),
         *_memory(record, topology.gpu),
@@ -46,6 +47,8 @@ def _time_spent(record: Record, ranks: int) -> list[str]:
     for stretch in found:
         spent[stretch.activity] += (stretch.end - stretch.start) * class_size(stretch.rank)
     spent["waiting"] = _notable(spent["waiting"])
+    if not spent["storage"]:
+        del spent["storage"]
     parts = ", ".join(f"{name} {show_seconds(total / ranks)}" for name, total in spent.items())
     lines = [f"The average rank: {parts}"]
     if (worst := most_waited_for(waits(found), class_size)) and _notable(worst[1]):
@@ -56,6 +59,21 @@ def _time_spent(record: Record, ranks: int) -> list[str]:
 def _notable(seconds: float) -> float:
     """One rank's op on a single number keeps the others waiting for a part of a nanosecond."""
     return seconds if seconds >= 1e-9 else 0
+
+
+def _storage(record: Record, topology: Topology) -> list[str]:
+    if not (topology.storage and (rows := [row for row in record.calls if row.is_storage])):
+        return []
+    moved: Counter[str] = Counter()
+    class_size = record.class_sizes()
+    for row in rows:
+        moved[row.op] += row.bytes * class_size(row.rank) * (row.status == "done")
+    written, read = (show_size(moved[f"storage.{kind}"]) for kind in ("write", "read"))
+    busy = sum(end - start for start, end in joined((row.start, row.end) for row in rows))
+    return [
+        f"Storage ({topology.storage}): {written} written, {read} read, "
+        f"in use for {show_seconds(busy)}"
+    ]
 
 
 def _training(step: Step | None) -> list[str]:

@@ -121,7 +121,7 @@ def test_toml_takes_another_gpu_but_no_speeds():
         ('kind = "cluster"\nnodes = 2\n[node]\nn = 8', r"In \[node\]: The field 'kind'"),
         ('format = "something else"', "the field 'format'"),
         ('version = "1"', "the field 'version' must be a number"),
-        ('version = 4\nkind = "dragonfly"', "version 4, and this release reads up to 3"),
+        ('version = 5\nkind = "dragonfly"', "version 5, and this release reads up to 4"),
     ],
 )
 def test_a_bad_file_names_the_field_or_line(load, text, message):

@@ -219,7 +219,7 @@ def test_a_bad_shard_is_named_on_every_rank_and_nothing_loads(saved, damage, err
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"folder": "../elsewhere"}, "'folder'"),
         ({"world_size": 1}, "'pieces' of weight"),
         ({"parameters": {"bias": {"shape": [2], "pieces": [[0, 1, 0]]}}}, "'pieces' of bias"),

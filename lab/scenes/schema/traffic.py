@@ -114,6 +114,7 @@ class NetworkScene(TypedDict):
     boxes: list[NodeBox]
     shapes: list[NetworkShape]
     edges: list[NetworkEdge]
+    storage: NotRequired[str]  # the words on the bar that stands for it, below the drawing
     damage: NotRequired[FaultMarks]
 
 

@@ -6,6 +6,7 @@ import { clamp, counted, heat, percent } from "./scales.js";
 import { MOST_ARROWS, SQUARE_SIZES } from "./tables.js";
 
 const [MOST_PACKETS, MOST_TAB_STOPS] = [600, 40];
+const STORAGE_HEIGHT = 34; // of the strip below the drawing
 
 /** If the scene has `targets`, a click on a rank or a link goes to the kernel through `send`. */
 export function networkPanel(scene, replay, send) {
@@ -38,9 +39,10 @@ export function networkPanel(scene, replay, send) {
   );
   const canvas = picture(
     width,
-    height,
+    height + (scene.network.storage ? STORAGE_HEIGHT : 0),
     `Topology: ${scene.network.title}`,
     frames,
+    scene.network.storage && storageBar(scene.network),
     lines,
     damage,
     figures,
@@ -80,6 +82,13 @@ export function networkPanel(scene, replay, send) {
   const section = panel("network", scene.network.title, canvas, ...below);
   section.classList.toggle("cl-wide", width > 600);
   return section;
+}
+
+/** Every rank has a link of its own to the storage, so none is drawn. */
+function storageBar({ storage, width, height }) {
+  const box = { x: 8, y: height + 4, width: width - 16, height: STORAGE_HEIGHT - 8, rx: 8 };
+  const words = label(width / 2, height + STORAGE_HEIGHT / 2, storage);
+  return svg("g", { class: "cl-shape cl-switch" }, svg("rect", box), words);
 }
 
 /** The topology's own notes. Among other panels they start folded. */

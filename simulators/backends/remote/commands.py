@@ -9,6 +9,7 @@ from simulators.collectives.payload import Payload
 from simulators.collectives.plan import Plan
 from simulators.engine.message_triggers import FaultSite
 from simulators.engine.protocol import Exit, Request, Wakeup
+from simulators.errors import SimulatorError
 from simulators.runtime.corruption import CorruptedResults
 from simulators.runtime.settings import RunSettings
 from simulators.runtime.source_lines import Cells
@@ -47,6 +48,12 @@ class TakeTurn:
     wakeups: list[Wakeup] = field(default_factory=list)
 
 
+class Commit(NamedTuple):
+    """Commit the checkpoint that this rank's group has written in the background."""
+
+    rank: int
+
+
 class Finish(NamedTuple):
     """Unwind the ranks, and report."""
 
@@ -74,5 +81,6 @@ class Answer:
     stopped: Exit | None = None  # by the wall timeout
     in_a_rank: bool = False  # and not just between two
     report: Any = None
+    refusal: SimulatorError | None = None  # why a commit has failed
     injections: Mapping[int, tuple[float | None, int]] = field(default_factory=dict)
     broken: BaseException | None = None  # what keeps the host itself from going on

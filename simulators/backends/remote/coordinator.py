@@ -14,7 +14,15 @@ from simulators import phrases
 from simulators.backends.driver import drive
 from simulators.backends.launch_request import Launch
 from simulators.backends.progress import Progress
-from simulators.backends.remote.commands import Answer, Delivery, Finish, Quit, Start, TakeTurn
+from simulators.backends.remote.commands import (
+    Answer,
+    Commit,
+    Delivery,
+    Finish,
+    Quit,
+    Start,
+    TakeTurn,
+)
 from simulators.backends.remote.packing import Program, pack, unpack
 from simulators.backends.remote.transport import Lost, Transport
 from simulators.calls import Call
@@ -103,6 +111,9 @@ class Coordinator:
         number = self._order(calls, schedule, None, sites)
         self._take_turns()
         return self._outcomes.pop(number).record_and_check(calls, sites)
+
+    def commit(self, rank: int) -> SimulatorError | None:
+        return self._ask({self._host_of(rank): Commit(rank)})[0].refusal
 
     def execute(self, engine: Engine, progress: Progress) -> tuple[Exit | None, HostReport]:
         try:

@@ -33,16 +33,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return arrays.reduce_alone(value)
         if isinstance(value, np.dtype) and value.isbuiltin == 1:
             return np.dtype, (value.char,)  # which gives NumPy's own object, and not a copy
-        if isinstance(value, BaseException) and type(value).__module__ == "builtins":
-            # tblib would skip the constructor, and lose the text of a UnicodeError.
-            kind, arguments, *state = tuple(value.__reduce__())
-            links = value.__cause__, value.__traceback__, value.__context__
-            rebuild = pickling_support.unpickle_exception
-            return rebuild, (kind, arguments, *links, value.__suppress_context__), *state
-        if isinstance(value, BaseException):
-            return pickling_support.pickle_exception(value)
-        if isinstance(value, TracebackType):
-            return pickling_support.pickle_traceback(value)
+        if isinstance(value, BaseException | TracebackType):
+            return reduce_error(value)
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, CellType):
@@ -58,6 +50,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def is_importable(self, module: str) -> bool:
         """Whether the other process can be left to import this module."""
         return module in sys.modules and module != "__main__"
+
+
+def reduce_error(value: BaseException | TracebackType) -> Any:
+    """Return pickle's recipe for an error with its traceback and cause, or for a traceback."""
+    if isinstance(value, TracebackType):
+        return pickling_support.pickle_traceback(value)
+    if type(value).__module__ != "builtins":
+        return pickling_support.pickle_exception(value)
+    # tblib would skip the constructor, and lose the text of a UnicodeError.
+    kind, arguments, *state = tuple(value.__reduce__())
+    links = value.__cause__, value.__traceback__, value.__context__
+    rebuild = pickling_support.unpickle_exception
+    return rebuild, (kind, arguments, *links, value.__suppress_context__), *state
 
 
 def keeping_interned(value: Any) -> Any:

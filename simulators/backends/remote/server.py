@@ -8,7 +8,15 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from simulators.backends.remote.commands import Answer, Delivery, Finish, Quit, Start, TakeTurn
+from simulators.backends.remote.commands import (
+    Answer,
+    Commit,
+    Delivery,
+    Finish,
+    Quit,
+    Start,
+    TakeTurn,
+)
 from simulators.backends.remote.data_plane import DataPlane, is_best_centralized
 from simulators.backends.remote.packing import Program, pack, unpack
 from simulators.backends.remote.transport import COORDINATOR, Frames, Lost, Transport
@@ -103,11 +111,13 @@ class _Session:
                 self._echoes,
             )
 
-    def execute(self, command: TakeTurn | Finish) -> Answer:
+    def execute(self, command: TakeTurn | Commit | Finish) -> Answer:
         """Carry out a command, and return what has happened since the last."""
         answer = Answer()
         if isinstance(command, TakeTurn):
             self._take(command, answer)
+        elif isinstance(command, Commit):
+            answer.refusal = self._host.commit(command.rank)
         else:
             self._finish(command, answer)
         for name in ("spans", "metrics", "sources", "notes"):

@@ -16,7 +16,7 @@ from pathlib import Path
 import locket
 
 from simulators import fileio
-from simulators.errors import FileError, SimulatorError
+from simulators.errors import DataError, FileError, SimulatorError
 from simulators.parallel.sharded.manifest import FOLDER_NAME, NAME, Manifest
 
 _IN_FOLDER = re.compile(r"rank-\d+\.safetensors|\.[0-9a-f]{32}\.draft")
@@ -24,15 +24,20 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[str]:
+def new_folder(path: Path, has_values: bool) -> Iterator[str]:
     """Make a folder for a save's shards, and yield its name. No other save clears it meanwhile."""
     if os.path.exists(path / NAME):
         try:
-            Manifest.read(path)
+            old = Manifest.read(path)
         except SimulatorError as error:
             raise FileError(f"{error} Move it away, or save to another folder.") from error
+        if old.has_values and not has_values:
+            raise DataError(
+                f"{path} holds a checkpoint with values, which a model on 'meta' would replace "
+                "with shapes alone. Save to another folder."
+            )
     fileio.make_folder(path)
-    folder = path / f"shards-{secrets.token_hex(8)}"
+    folder = path.absolute() / f"shards-{secrets.token_hex(8)}"
     with _locked(folder):
         fileio.make_folder(folder)
         yield folder.name

@@ -22,7 +22,7 @@ from simulators.pytorch.distributed.buffers import TorchBuffer
 from simulators.pytorch.distributed.calls import Channel
 from simulators.pytorch.distributed.work import SimulatedWork
 from simulators.pytorch.ops import shapes_only
-from simulators.pytorch.state import this_rank
+from simulators.pytorch.state import running, this_rank
 
 Tensors = list[torch.Tensor]
 
@@ -69,7 +69,9 @@ class SimulatedGroup(internals.PrivateGroupMethods, torch.distributed.ProcessGro
         self._channel.group = replace(self._channel.group, _timeout=timeout.total_seconds())
 
     def abort(self) -> None:
-        """Do nothing. The engine has aborted whatever could not finish."""
+        if me := running.get():  # PyTorch also aborts its groups as the process ends
+            with me.times.on_host():
+                self._channel.group.abort()
 
     # Collectives.
 
