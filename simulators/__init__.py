@@ -17,6 +17,8 @@ from simulators import (
     dist,
     errors,
     faults,
+    futures,
+    linalg,
     models,
     nn,
     optim,
@@ -24,6 +26,7 @@ from simulators import (
     planning,
     pytorch,
     recovery,
+    rpc,
     utils,
     warnings,
 )
@@ -64,6 +67,7 @@ from simulators.tensors.ops.arithmetic import (
     div,
     floor_divide,
     lerp,
+    logaddexp,
     mul,
     pow,
     remainder,
@@ -133,12 +137,22 @@ from simulators.tensors.ops.functions import (
     trunc,
 )
 from simulators.tensors.ops.indexing import nonzero
-from simulators.tensors.ops.joining import cat, flip, repeat_interleave, stack, tril, triu
+from simulators.tensors.ops.joining import (
+    cat,
+    concat,
+    diag,
+    flip,
+    repeat_interleave,
+    stack,
+    tril,
+    triu,
+)
 from simulators.tensors.ops.products import (
     bmm,
     dot,
     matmul,
     mm,
+    mv,
     outer,
     set_float32_matmul_precision,
 )
@@ -161,6 +175,7 @@ from simulators.tensors.ops.reductions import (
     amax,
     amin,
     any,
+    bincount,
     count_nonzero,
     cumsum,
     logsumexp,
@@ -209,8 +224,8 @@ __all__ = [
     "now", "compute", "record", "span",
     "Topology", "GPU", "estimate",
     "amp", "asynchrony", "autograd", "calibration", "collectives", "cuda", "dist", "errors",
-    "faults", "models", "nn", "optim", "parallel", "planning", "pytorch", "recovery",
-    "utils", "warnings",
+    "faults", "futures", "models", "nn", "optim", "parallel", "planning", "pytorch", "recovery", "rpc",
+    "linalg", "utils", "warnings",
     # Tensors
     "Tensor", "is_tensor", "SharedTensor", "Device", "device",
     "save", "load",
@@ -226,14 +241,15 @@ __all__ = [
     "maximum", "minimum", "clamp", "where", "nan_to_num",
     "neg", "abs", "sign", "floor", "ceil", "round", "trunc", "square", "sqrt", "rsqrt",
     "reciprocal", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh",
-    "sigmoid", "relu", "erf", "softmax", "log_softmax",
+    "sigmoid", "relu", "erf", "softmax", "log_softmax", "logaddexp",
     "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_not",
     "isnan", "isinf", "isfinite", "isclose", "allclose", "equal",
     "sum", "mean", "prod", "var", "std", "norm", "logsumexp", "cumsum", "any", "all",
-    "max", "min", "amax", "amin", "argmax", "argmin", "sort", "argsort", "topk",
-    "matmul", "mm", "bmm", "dot", "outer", "einsum",
+    "max", "min", "amax", "amin", "argmax", "argmin", "sort", "argsort", "topk", "bincount",
+    "matmul", "mm", "mv", "bmm", "dot", "outer", "einsum",
     "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "narrow",
-    "split", "chunk", "tensor_split", "unbind", "cat", "stack", "flip", "tril", "triu",
+    "split", "chunk", "tensor_split", "unbind", "cat", "concat", "stack",
+    "flip", "tril", "triu", "diag",
     "gather", "scatter", "index_select", "nonzero", "count_nonzero", "repeat_interleave",
     "quantize_int8", "dequantize_int8",
 ]  # fmt: skip

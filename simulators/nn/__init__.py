@@ -3,14 +3,23 @@
 from simulators.nn import functional, init, utils
 from simulators.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from simulators.nn.layers.activations import (
+    ELU,
     GELU,
+    SELU,
     Dropout,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
     LeakyReLU,
+    LogSigmoid,
     LogSoftmax,
+    Mish,
     ReLU,
     Sigmoid,
     SiLU,
     Softmax,
+    Softplus,
+    Softsign,
     Tanh,
 )
 from simulators.nn.layers.attention import CausalSelfAttention
@@ -35,5 +44,7 @@ __all__ = [
     "Conv2d", "MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d",
     "LayerNorm", "RMSNorm", "BatchNorm1d", "BatchNorm2d", "Dropout",
     "ReLU", "LeakyReLU", "GELU", "SiLU", "Sigmoid", "Tanh", "Softmax", "LogSoftmax",
+    "ELU", "SELU", "Mish", "Softplus", "Softsign", "LogSigmoid",
+    "Hardtanh", "Hardsigmoid", "Hardswish",
     "MSELoss", "L1Loss", "CrossEntropyLoss", "NLLLoss", "BCELoss", "BCEWithLogitsLoss",
 ]  # fmt: skip

@@ -90,6 +90,8 @@ class TensorMethods(_NamedLikeTypes):
         """Interpolate in a straight line: return `input + weight * (end - input)`."""
     def lerp_(self, end: Tensor, weight: Any) -> Self:
         """Do `lerp` in place, and return this tensor."""
+    def logaddexp(self, other: Any) -> Tensor:
+        """Return `log(exp(input) + exp(other))` for each pair of elements, without overflow."""
 
     # tensors/ops/choices.py
     def maximum(self, other: Any) -> Tensor:
@@ -381,6 +383,8 @@ class TensorMethods(_NamedLikeTypes):
         """Return the lower triangle of each matrix, with zeros above it."""
     def triu(self, diagonal: int = 0) -> Tensor:
         """Return the upper triangle of each matrix, with zeros below it."""
+    def diag(self, diagonal: int = 0) -> Tensor:
+        """Make a matrix with a vector on its diagonal, or copy the diagonal of a matrix."""
 
     # tensors/ops/operators.py
     def __add__(self, other: Any) -> Tensor: ...
@@ -448,6 +452,8 @@ class TensorMethods(_NamedLikeTypes):
         """Return the inner product of two vectors."""
     def mm(self, mat2: Tensor) -> Tensor:
         """Return the product of two matrices. Unlike `matmul`, it takes no batches or vectors."""
+    def mv(self, vec: Tensor) -> Tensor:
+        """Return the product of a matrix and a vector."""
     def bmm(self, mat2: Tensor) -> Tensor:
         """Multiply two batches of matrices, of shapes (batch, m, k) and (batch, k, n)."""
     def outer(self, vec2: Tensor) -> Tensor:
@@ -510,6 +516,8 @@ class TensorMethods(_NamedLikeTypes):
         """Test whether every element is true, among all or along the axes `dim`."""
     def count_nonzero(self, dim: Dims = None) -> Tensor:
         """Count the elements that are not 0, either among all or along the axes `dim`."""
+    def bincount(self, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+        """Count each of 0, 1, 2, ... in a vector of integers, or add up their `weights`."""
     def cumsum(self, dim: int) -> Tensor:
         """Return the running totals along the axis `dim`."""
 

@@ -1,5 +1,5 @@
 """What PyTorch keeps in `torch.utils`."""
 
-from simulators.utils import checkpoint
+from simulators.utils import checkpoint, data
 
-__all__ = ["checkpoint"]
+__all__ = ["checkpoint", "data"]

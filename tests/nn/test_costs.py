@@ -74,6 +74,7 @@ def test_an_embedding_reads_only_its_rows():
         "T.nn.GELU()",
         "T.nn.SiLU()",
         "T.nn.ReLU()",
+        *[f"T.nn.{name}()" for name in ("ELU", "Mish", "Softplus", "Hardtanh", "Hardswish")],
         "lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True)",
         "lambda x: F.cross_entropy(x.flatten(0, 2), T.zeros(1024, dtype=T.int64))",
     ],

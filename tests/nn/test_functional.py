@@ -46,6 +46,18 @@ X, IMAGES, SCORES = normal(3, 5), normal(2, 4, 7, 6), normal(6, 4)
 CLASSES, WEIGHTS = np.array([0, 3, 1, 1, 2, 3]), Constant(chances(4))
 SEEN = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
 GRID = np.arange(30).reshape(2, 3, 5) % 4
+CURVES = [
+    "elu",
+    "selu",
+    "mish",
+    "softplus",
+    "softsign",
+    "hardtanh",
+    "hardsigmoid",
+    "hardswish",
+    "logsigmoid",
+]
+KINKS = np.array([-1e30, -1e4, -3, -1, 0, 1, 3, 20, 21, 1e4, 1e30])
 
 CASES = [
     call("linear", X, normal(4, 5), normal(4)),
@@ -94,6 +106,13 @@ CASES = [
     call("gelu", 3 * X, approximate="tanh"),
     call("gelu", normal(3, 12_000), approximate="tanh"),
     call("silu", X[:0]),
+    *[call(name, 3 * X) for name in CURVES if name != "hardsigmoid"],  # it is among the EDGES
+    call("elu", X, alpha=0.3),
+    call("softplus", 3 * X, beta=2, threshold=1.5),
+    call("hardtanh", X, min_val=-0.2, max_val=0.7),
+    call("normalize", X),
+    call("normalize", IMAGES, p=1, dim=(0, -1)),
+    call("normalize", X, dim=0, eps=1.5),
     call("softmax", X, dim=0),
     call("log_softmax", X, dim=-1),
     call("dropout", X, training=False),
@@ -160,6 +179,8 @@ NARROW = [
     batch_norm((6, 3), True, training=True),
     pytest.param(split_heads, [normal(2, 5, 4, 9)], id="attention"),
     call("gelu", X),
+    *[call(name, X**5) for name in CURVES],
+    call("normalize", X),
     call("gelu", 30 * X, approximate="tanh"),
     call("cross_entropy", SCORES, CLASSES),
     call("binary_cross_entropy_with_logits", X, chances(3, 5)),
@@ -187,6 +208,8 @@ EDGES = [
     call("max_pool2d", np.zeros((1, 4, 4)), kernel_size=2),
     call("layer_norm", 1e4 + X, (5,)),
     call("one_hot", GRID),
+    *[call(name, KINKS) for name in CURVES],
+    call("normalize", np.zeros((2, 3))),
 ]
 
 
@@ -195,7 +218,9 @@ def test_edges(function, inputs, device):
     oracle.hold(function, inputs, device, "torch", tolerance=1e-7)
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "silu"])
+@pytest.mark.parametrize(
+    "name", ["relu", "leaky_relu", "silu", "elu", "selu", "mish", "hardtanh", "hardswish"]
+)
 def test_in_place(name, device):
     def function(T, x):
         y = 2 * x

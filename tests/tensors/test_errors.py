@@ -1,6 +1,7 @@
 """Each mistake gets its variant, with its fields and words, with values and without."""
 
 import pickle
+import traceback
 
 import numpy as np
 import pytest
@@ -89,7 +90,17 @@ ANYWHERE = [
     ("sim.zeros_like(x, memory_format=None)", "NotSupported", "memory_format", {}),
     ("x.norm('nuc')", "NotSupported", "'nuc'", {}),
     ("x.roll(1)", "NotSupported", "sim.cat", {}),
-    ("sim.linalg", "NotSupported", "x.norm", {}),
+    ("sim.linalg.inv", "NotSupported", "only norm", {}),
+    ("sim.linalg.norm(x, 2)", "NotSupported", "singular values", {}),
+    ("sim.linalg.norm(x, 3)", "InvalidOperation", "but not 3", {}),
+    ("sim.linalg.norm(x[0], 'fro')", "InvalidOperation", "is a number", {}),
+    ("sim.linalg.norm(x[None], 1)", "InvalidOperation", "one axis or two", {}),
+    ("sim.linalg.norm(x, 1, (0, 0))", "InvalidOperation", "more than once", {}),
+    ("x[None].diag()", "InvalidShape", "vector or a matrix", {}),
+    ("sim.mv(x, x)", "ShapeMismatch", "Use matmul", {}),
+    ("i[None].bincount()", "InvalidShape", "flatten()", {}),
+    ("x[0].bincount(minlength=3)", "DTypeMismatch", "integers", {}),
+    ("i.bincount(x[0], 2)", "ShapeMismatch", "(3,)", {}),
     ("x.tensor_split([1])", "NotSupported", "split()", {}),
     ("x.round(decimals=1)", "NotSupported", "no options", {}),
     ("sim.einsum('ii', x)", "NotSupported", "diagonal", {}),
@@ -103,12 +114,20 @@ WITH_VALUES = [
     ("x[:, i - 4] = 1", "IndexOutOfBounds", "Index -4", {"index": -4, "size": 3}),
     ("x.gather(1, i[None] - 1)", "IndexOutOfBounds", "Index -1", {}),
     ("x.index_select(1, i + 2)", "IndexOutOfBounds", "Index 3", {}),
+    ("(i - 1).bincount()", "IndexOutOfBounds", "Index -1", {}),
     ("i ** -1", "InvalidOperation", "negative powers", {}),
     ("i + 2**70", "InvalidOperation", "does not fit", {}),
     ("i.fill_(float('nan'))", "InvalidOperation", "does not fit", {}),
     ("sim.zeros(2**62, 4)", "AllocationError", "meta", {}),
 ]
-WITHOUT_VALUES = ["x.numpy()", "x.sum().item()", "x.to('cpu')", "x[x > 0]", "x.tolist()"]
+WITHOUT_VALUES = [
+    "x.numpy()",
+    "x.sum().item()",
+    "x.to('cpu')",
+    "x[x > 0]",
+    "x.tolist()",
+    "i.bincount()",
+]
 NOT_TENSORS = [
     ("sim.exp(2.0)", "exp needs a Tensor, not float"),
     ("sim.reshape(np.zeros(2), 2)", "reshape needs a Tensor, not ndarray"),
@@ -164,11 +183,19 @@ def test_a_wrong_type_is_named(code, words):
 
 def test_what_is_not_offered_is_no_attribute():
     x = sim.ones(1)
-    for owner, name in [(x, "roll"), (sim.Tensor, "roll"), (sim, "linalg"), (sim, "nonsense")]:
+    for owner, name in [(x, "roll"), (sim.Tensor, "roll"), (sim.linalg, "inv"), (sim, "nonsense")]:
         assert not hasattr(owner, name)
     assert "roll" not in dir(x)
     with pytest.raises(AttributeError, match=r"x\.repeat\(\)"):
         sim.repeat  # noqa: B018
+
+
+def test_a_traceback_names_the_public_class_of_what_is_not_offered():
+    with pytest.raises(AttributeError) as caught:
+        sim.ones(1).roll(1)
+    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+        assert isinstance(error, AttributeError)
+        assert ".NotSupported: PyTorch's roll" in traceback.format_exception_only(error)[0]
 
 
 def test_a_refused_write_changes_nothing(device):

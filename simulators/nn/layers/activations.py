@@ -52,6 +52,96 @@ class SiLU(_MaybeInPlace):
         return F.silu(input, self.inplace)
 
 
+class ELU(_MaybeInPlace):
+    """A layer that keeps positive numbers, and replaces the others by `alpha * (exp(x) - 1)`."""
+
+    _settings = ("alpha",)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.elu` of the input."""
+        return F.elu(input, self.alpha, self.inplace)
+
+
+class SELU(_MaybeInPlace):
+    """A layer that applies an ELU which is scaled to keep a mean of 0 and a variance of 1."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.selu` of the input."""
+        return F.selu(input, self.inplace)
+
+
+class Mish(_MaybeInPlace):
+    """A layer that computes `x * tanh(softplus(x))` for each element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.mish` of the input."""
+        return F.mish(input, self.inplace)
+
+
+class Hardtanh(_MaybeInPlace):
+    """A layer that limits each element to the range from `min_val` to `max_val`."""
+
+    _settings = ("min_val", "max_val")
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.hardtanh` of the input."""
+        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class Hardsigmoid(_MaybeInPlace):
+    """A layer that computes `x / 6 + 1 / 2`, limited to the range from 0 to 1."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.hardsigmoid` of the input."""
+        return F.hardsigmoid(input, self.inplace)
+
+
+class Hardswish(_MaybeInPlace):
+    """A layer that computes `x * hardsigmoid(x)` for each element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.hardswish` of the input."""
+        return F.hardswish(input, self.inplace)
+
+
+class Softplus(Module):
+    """A layer that computes `log(1 + exp(beta * x)) / beta`, a smooth ReLU."""
+
+    _settings = ("beta", "threshold")
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.softplus` of the input."""
+        return F.softplus(input, self.beta, self.threshold)
+
+
+class Softsign(Module):
+    """A layer that computes `x / (1 + abs(x))` for each element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.softsign` of the input."""
+        return F.softsign(input)
+
+
+class LogSigmoid(Module):
+    """A layer that computes `log(sigmoid(x))` for each element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return `F.logsigmoid` of the input."""
+        return F.logsigmoid(input)
+
+
 class Dropout(_MaybeInPlace):
     """A layer that zeroes each element with probability `p`, but only in training mode.
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from simulators.errors import InvalidOperation
 from simulators.nn.ops.checks import check_choice, check_fraction, check_one_dtype
+from simulators.nn.ops.curves import CURVES
 from simulators.tensors import dtypes
 from simulators.tensors.execute import Kernel, compute, compute_many
 from simulators.tensors.graph import track
 from simulators.tensors.ops import functions, random
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 
 BLOCK = 2**15  # elements that NumPy takes at a time, so that they stay in the cache
 
@@ -47,10 +49,20 @@ def _in_blocks(kernel: Kernel) -> Kernel:
     return run
 
 
-def _applied(op: Callable[[Tensor], Tensor], x: Tensor, inplace: bool) -> Tensor:
-    return x.copy_(op(x.clone())) if inplace else op(x)
+def _activated(name: str, x: Tensor, *settings: float, inplace: bool = False) -> Tensor:
+    """Apply one of the `CURVES`, with its settings such as `alpha`."""
+    check_one_dtype(name, x)
+    value, slope, flops = CURVES[name]
+    numbers = [float(setting) for setting in settings]  # a NumPy float64 would widen the result
+
+    def kernel(xp: Any, x: Any, out: Any) -> None:
+        out[...] = value(xp, x, *numbers)
+
+    y = _fused(name, x.clone() if inplace else x, kernel, lambda *x: slope(*x, *numbers), flops)
+    return x.copy_(y) if inplace else y
 
 
+@overridable
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """Replace each negative element by 0. With `inplace`, the input is overwritten.
 
@@ -62,40 +74,93 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return input.relu_() if inplace else input.relu()
 
 
+@overridable
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Multiply each negative element by `negative_slope`, and keep the others."""
 
-    def slope(xp: Any, x: Any) -> Any:
-        return xp.where(x > 0, x.dtype.type(1), x.dtype.type(negative_slope))
-
-    def kernel(xp: Any, x: Any, out: Any) -> None:
-        xp.multiply(x, slope(xp, x), out=out)
-
-    return _applied(lambda x: _fused("leakyRelu", x, kernel, slope, 1), input, inplace)
+    return _activated("leakyRelu", input, negative_slope, inplace=inplace)
 
 
-def _sigmoid(xp: Any, x: Any) -> Any:
-    return 1 / (1 + xp.exp(-x))
+@overridable
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """Keep each positive element, and replace the others by `alpha * (exp(x) - 1)`.
+
+    Example:
+        >>> F.elu(sim.tensor([-100.0, 2.0]))
+        tensor([-1.,  2.])
+    """
+    return _activated("elu", input, alpha, inplace=inplace)
 
 
+@overridable
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
+    return _activated("selu", input, inplace=inplace)
+
+
+@overridable
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `x * sigmoid(x)` for each element."""
-
-    def kernel(xp: Any, x: Any, out: Any) -> None:
-        xp.multiply(x, _sigmoid(xp, x), out=out)
-
-    def slope(xp: Any, x: Any) -> Any:
-        gate = _sigmoid(xp, x)
-        return gate * (1 + x * (1 - gate))
-
-    return _applied(lambda x: _fused("silu", x, kernel, slope, 4), input, inplace)
+    return _activated("silu", input, inplace=inplace)
 
 
-def softplus(input: Tensor) -> Tensor:
-    """Return `log(1 + exp(x))` for each element, computed without overflow."""
-    return _fused("softplus", input, lambda xp, x, out: xp.logaddexp(x, 0, out=out), _sigmoid, 4)
+@overridable
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `x * tanh(softplus(x))` for each element."""
+    return _activated("mish", input, inplace=inplace)
 
 
+@overridable
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """Return `log(1 + exp(beta * x)) / beta`, a smooth ReLU, computed without overflow.
+
+    Where `beta * x` is above `threshold`, the result is `x` itself.
+
+    Example:
+        >>> F.softplus(sim.tensor([-1000.0, 1000.0]))
+        tensor([   0., 1000.])
+    """
+    return _activated("softplus", input, beta, threshold)
+
+
+@overridable
+def softsign(input: Tensor) -> Tensor:
+    """Return `x / (1 + abs(x))` for each element, from -1 to 1."""
+    return _activated("softsign", input)
+
+
+@overridable
+def logsigmoid(input: Tensor) -> Tensor:
+    """Return `log(sigmoid(x))` for each element, which stays finite for a very negative one."""
+    return _activated("logSigmoid", input)
+
+
+@overridable
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """Limit each element to the range from `min_val` to `max_val`.
+
+    Unlike that of `clamp`, its gradient is 0 at the two limits themselves.
+    """
+    if min_val > max_val:
+        raise InvalidOperation(f"hardtanh's min_val {min_val} is above its max_val {max_val}.")
+    return _activated("hardtanh", input, min_val, max_val, inplace=inplace)
+
+
+@overridable
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return 0 below -3, 1 above 3, and the straight line `x / 6 + 1 / 2` between them."""
+    return _activated("hardsigmoid", input, inplace=inplace)
+
+
+@overridable
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `x * hardsigmoid(x)` for each element."""
+    return _activated("hardswish", input, inplace=inplace)
+
+
+@overridable
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """Apply a smooth ReLU: x times the probability that a standard normal number is below x.
 
@@ -158,6 +223,7 @@ def boost(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
+@overridable
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and divide the others by `1 - p`.
 

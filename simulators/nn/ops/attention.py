@@ -21,9 +21,10 @@ from simulators.tensors.autocast import in_half_precision
 from simulators.tensors.execute import compute_many
 from simulators.tensors.graph import Gradients, Node, edge_to, is_tracked, track_together
 from simulators.tensors.shapes import Shape
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 
 
+@overridable
 @in_half_precision
 def scaled_dot_product_attention(
     query: Tensor,
@@ -68,6 +69,7 @@ def scaled_dot_product_attention(
     return track_together("attention", y, inputs, flash.rule, [y, log_totals, *inputs])
 
 
+@overridable
 @in_half_precision
 def attention_with_logsumexp(
     query: Tensor,

@@ -19,7 +19,7 @@ from simulators.tensors.execute import compute, compute_many
 from simulators.tensors.graph import track
 from simulators.tensors.ops.softmax import log_probabilities
 from simulators.tensors.shapes import Shape, replaced
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -30,6 +30,7 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
+@overridable
 @in_float32
 def cross_entropy(
     input: Tensor,
@@ -85,6 +86,7 @@ def cross_entropy(
     return track("crossEntropy", loss, (scores, rule, log_p, target, weight))
 
 
+@overridable
 @in_float32
 def nll_loss(
     input: Tensor,
@@ -199,6 +201,7 @@ class _Labels:
         return gradient
 
 
+@overridable
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Turn each integer into a vector of zeros with a 1 at that index, along a new last axis.
 

@@ -14,9 +14,10 @@ from simulators.tensors.autocast import in_half_precision
 from simulators.tensors.execute import compute
 from simulators.tensors.graph import track
 from simulators.tensors.shapes import Shape
-from simulators.tensors.tensor import Tensor
+from simulators.tensors.tensor import Tensor, overridable
 
 
+@overridable
 @in_half_precision
 def conv2d(
     input: Tensor,

@@ -18,7 +18,7 @@ from simulators.tensors.dtypes import int64
 from simulators.tensors.execute import compute
 from simulators.tensors.graph import track
 from simulators.tensors.shapes import Shape
-from simulators.tensors.tensor import Tensor
+from simulators.tensors.tensor import Tensor, overridable
 
 
 def rows(array: Any) -> Any:
@@ -33,6 +33,7 @@ def column_sums(xp: Any, matrix: Any) -> Any:
     return xp.ones(len(matrix), matrix.dtype) @ matrix
 
 
+@overridable
 @in_half_precision
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input @ weight.T + bias`, along the last axis of `input`.
@@ -92,6 +93,7 @@ def _of_bias(g: Tensor) -> Tensor:
     return compute(lambda xp, g: column_sums(xp, rows(g)), [g], g.shape[-1:], g.dtype, g.numel())
 
 
+@overridable
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """Look up the row of `weight` for each integer in `input`.
 

@@ -1,5 +1,7 @@
 """Losses that compare each output with a target of its own."""
 
+import math
+from functools import partial
 from typing import Any
 
 from simulators import context
@@ -10,7 +12,7 @@ from simulators.nn.ops.classification import reduced
 from simulators.tensors.autocast import in_float32
 from simulators.tensors.graph import track
 from simulators.tensors.ops.elementwise import apply
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 from simulators.warnings import BroadcastLoss
 
 LOWEST_LOG = -100  # as in PyTorch, so that a sure and wrong answer has a finite loss
@@ -29,6 +31,7 @@ def _differences(name: str, input: Tensor, target: Tensor) -> Tensor:
     return differences
 
 
+@overridable
 @in_float32
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """Return the mean of the squared differences between `input` and `target`.
@@ -43,6 +46,7 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
     return reduced(_differences("mse_loss", input, target).square(), reduction)
 
 
+@overridable
 @in_float32
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """Return the mean of the absolute differences between `input` and `target`.
@@ -52,6 +56,7 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor
     return reduced(_differences("l1_loss", input, target).abs(), reduction)
 
 
+@overridable
 @in_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -67,10 +72,12 @@ def binary_cross_entropy_with_logits(
     """
     _check_binary("binary_cross_entropy_with_logits", input, target)
     yes = target if pos_weight is None else target * pos_weight
-    losses = yes * softplus(-input) + (1 - target) * softplus(input)
+    exact = partial(softplus, threshold=math.inf)
+    losses = yes * exact(-input) + (1 - target) * exact(input)
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
+@overridable
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:

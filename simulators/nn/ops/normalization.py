@@ -21,12 +21,13 @@ from simulators.tensors.autocast import in_float32
 from simulators.tensors.execute import compute, compute_many
 from simulators.tensors.graph import Gradients, track, track_together
 from simulators.tensors.shapes import Shape
-from simulators.tensors.tensor import Tensor
+from simulators.tensors.tensor import Tensor, overridable
 
 Moments = tuple[Tensor, Tensor, Any]
 """Each channel's mean and variance, and the number of values in a channel."""
 
 
+@overridable
 @in_float32
 def layer_norm(
     input: Tensor,
@@ -43,6 +44,7 @@ def layer_norm(
     return _across_features("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
+@overridable
 @in_float32
 def rms_norm(
     input: Tensor,
@@ -56,6 +58,18 @@ def rms_norm(
     is the machine epsilon of the dtype that it computes in.
     """
     return _across_features("rms_norm", input, normalized_shape, weight, None, eps)
+
+
+@overridable
+def normalize(input: Tensor, p: float = 2.0, dim: shapes.Dims = 1, eps: float = 1e-12) -> Tensor:
+    """Divide each vector along `dim` by its p-norm, or by `eps` if that is larger.
+
+    Example:
+        >>> F.normalize(sim.tensor([[3.0, 4.0]]))
+        tensor([[0.6, 0.8]])
+    """
+    check_one_dtype("normalize", input)
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
 
 
 def _across_features(
@@ -124,6 +138,7 @@ def _of_features(
     return [next(gradients) if is_wanted else None for is_wanted in wanted]
 
 
+@overridable
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

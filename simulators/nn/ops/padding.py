@@ -7,9 +7,10 @@ from simulators.nn.ops.checks import check_choice
 from simulators.tensors import shapes
 from simulators.tensors.ops.creation import arange
 from simulators.tensors.ops.joining import cat
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 
 
+@overridable
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

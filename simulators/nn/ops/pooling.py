@@ -10,7 +10,7 @@ from simulators.tensors.dtypes import int64
 from simulators.tensors.execute import compute, compute_many
 from simulators.tensors.graph import track
 from simulators.tensors.shapes import Shape
-from simulators.tensors.tensor import Tensor
+from simulators.tensors.tensor import Tensor, overridable
 
 
 def _check_images(name: str, x: Tensor) -> None:
@@ -32,6 +32,7 @@ def _planes(images: Any) -> Any:
     return images.reshape(1, math.prod(images.shape[:-2]), *images.shape[-2:])
 
 
+@overridable
 def max_pool2d(
     input: Tensor,
     kernel_size: Pair,
@@ -64,6 +65,7 @@ def max_pool2d(
     return track("maxPool2d", y, (input, rule, winners))
 
 
+@overridable
 def avg_pool2d(
     input: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0
 ) -> Tensor:
@@ -89,6 +91,7 @@ def avg_pool2d(
     return track("avgPool2d", y, (input, lambda g: compute(gradient, [g], old, g.dtype, flops)))
 
 
+@overridable
 def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
     """Average images of any size to the height and width `output_size`.
 

@@ -8,7 +8,7 @@ from simulators.tensors import dtypes
 from simulators.tensors.graph import no_gradient, track
 from simulators.tensors.ops.creation import operands
 from simulators.tensors.ops.elementwise import apply, floating, in_place_too, result_type
-from simulators.tensors.tensor import Tensor
+from simulators.tensors.tensor import Tensor, method
 
 
 @in_place_too(saves_operands=False)
@@ -164,3 +164,20 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
         (b, mul, w),
         (w, lambda g, a, b: g * (b - a), a, b),
     )
+
+
+@method
+def logaddexp(input: Any, other: Any) -> Tensor:
+    """Return `log(exp(input) + exp(other))` for each pair of elements, without overflow.
+
+    Example:
+        >>> sim.logaddexp(sim.tensor([1000.0]), sim.tensor([0.0]))
+        tensor([1000.])
+    """
+    a, b = operands(input, other)
+
+    def rule(*saved: Any) -> Tensor:
+        return apply(lambda xp, g, mine, rival: g / (1 + xp.exp(rival - mine)), *saved, flops=4)
+
+    y = apply("logaddexp", a, b, dtype=floating(a, b), flops=4)
+    return track("logaddexp", y, (a, rule, a, b), (b, rule, b, a))

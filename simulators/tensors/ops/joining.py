@@ -44,6 +44,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @public
+def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join a list of tensors end to end. It is another name for `cat`."""
+    return cat(tensors, dim)
+
+
+@public
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join a list of tensors of one shape along a new axis, which becomes axis `dim`.
 
@@ -128,3 +134,31 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     A positive `diagonal` keeps so many fewer diagonals, and a negative one so many more.
     """
     return _triangle("triu", input, diagonal)
+
+
+@method
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Make a matrix with a vector on its diagonal, or copy the diagonal of a matrix.
+
+    A positive `diagonal` means one so far above the main diagonal, and a negative one below it.
+
+    Example:
+        >>> sim.diag(sim.tensor([1, 2])).tolist()
+        [[1, 0], [0, 2]]
+        >>> sim.diag(sim.arange(9).view(3, 3), 1)
+        tensor([1, 5])
+    """
+    diagonal = units.whole(diagonal, "diagonal")
+    if input.ndim not in (1, 2):
+        raise InvalidShape(f"diag is for a vector or a matrix, not for shape {input.shape}.")
+    height, width = input.shape if input.ndim == 2 else (len(input) + abs(diagonal),) * 2
+    top, left = max(-diagonal, 0), max(diagonal, 0)
+    count = max(min(height - top, width - left), 0)
+    # In the flattened matrix, each element of a diagonal lies a row and a column after the last.
+    first = top * width + left
+    places = slice(first, first + count * (width + 1), width + 1)
+    if input.ndim == 2:
+        return input.flatten()[places].clone()
+    flat = input.new_zeros(height * width)
+    flat[places] = input
+    return flat.view(height, width)

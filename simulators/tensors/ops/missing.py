@@ -1,5 +1,6 @@
 """Names that PyTorch has and this library does not, each with what to write instead."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from simulators.errors import NotSupported
@@ -7,11 +8,11 @@ from simulators.tensors.tensor import Tensor
 
 _COMPOSE = "Compose it from other ops, or write a sim.autograd.Function."
 _METHODS = {
-    "addmm baddbmm mv": "Write it with @, or with sim.einsum.",
+    "addmm baddbmm": "Write it with @, or with sim.einsum.",
     "select masked_select take take_along_dim": "Index the tensor, or use gather.",
     "index_copy_ index_fill_ index_put_ masked_scatter_": "Assign: x[index] = values.",
     "index_add scatter_add": "Use the form that works in place, on a clone().",
-    "diag diagonal trace": "With i = sim.arange(n), x[i, i] is the diagonal.",
+    "diagonal trace": "x.diag() copies the diagonal of a matrix.",
     "tile broadcast_to": "Use repeat or expand.",
     "swapaxes swapdims": "Use transpose.",
     "roll": "Put two slices together with sim.cat.",
@@ -22,13 +23,12 @@ _METHODS = {
     "storage untyped_storage resize_ set_": "To swap or free its memory, assign to x.data.",
     "share_memory_ record_stream": "Ranks share no memory and have no streams: leave it out.",
     "to_sparse": "Every tensor is dense.",
-    "cumprod cummax bincount histc fmod atan2 atan asin acos sinh cosh": _COMPOSE,
+    "cumprod cummax histc fmod atan2 atan asin acos sinh cosh": _COMPOSE,
     "inverse det svd qr cholesky": _COMPOSE,
 }
 _IN_THE_MODULE = {
     "tensordot": "Use sim.einsum.",
-    "linalg": "For a norm, write x.norm(p, dim).",
-    "concat concatenate hstack vstack": "Use sim.cat or sim.stack.",
+    "concatenate hstack vstack": "Use sim.cat or sim.stack.",
     "_utils": "To flatten tensors, write sim.cat([x.reshape(-1) for x in tensors]).",
     "normal": "Write mean + std * sim.randn(shape).",
     "Size": "A shape is a plain tuple.",
@@ -45,6 +45,28 @@ INSTEAD = {
 
 class _MissingAttribute(NotSupported, AttributeError):
     """A `NotSupported` that is an `AttributeError` too, so that `hasattr` returns False."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it through a function, since its name leads to the other class."""
+        return _missing, *super().__reduce__()[1:]
+
+
+# A traceback shows a class's name, which should be the one that a user can look up and catch.
+_MissingAttribute.__name__ = _MissingAttribute.__qualname__ = NotSupported.__name__
+_MissingAttribute.__module__ = NotSupported.__module__
+
+
+def _missing(*facts: Any) -> NotSupported:
+    return _MissingAttribute(*facts)
+
+
+def only_offering(module: str, names: Sequence[str]) -> Callable[[str], NoReturn]:
+    """Return a `__getattr__` for a module that has only a few of the names of PyTorch's."""
+
+    def refuse(name: str) -> NoReturn:
+        raise _MissingAttribute(f"{module}.{name} is not offered here, only {', '.join(names)}.")
+
+    return refuse
 
 
 def refuse(name: str) -> NoReturn:

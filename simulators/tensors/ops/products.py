@@ -126,6 +126,19 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 @method
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """Return the product of a matrix and a vector.
+
+    Example:
+        >>> sim.mv(sim.ones(2, 3), sim.ones(3))
+        tensor([3., 3.])
+    """
+    _with_axes("mv", 2, input)
+    _with_axes("mv", 1, vec)
+    return matmul(input, vec)
+
+
+@method
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two batches of matrices, of shapes (batch, m, k) and (batch, k, n)."""
     _with_axes("bmm", 3, input, mat2)

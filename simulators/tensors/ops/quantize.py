@@ -5,12 +5,13 @@ from simulators.errors import DTypeMismatch, InvalidOperation, ShapeMismatch, Un
 from simulators.tensors.dtypes import float32, int8
 from simulators.tensors.execute import compute, compute_many
 from simulators.tensors.kernels.quantize import count_blocks, dequantize, quantize
-from simulators.tensors.tensor import Tensor, check_tensor
+from simulators.tensors.tensor import Tensor, check_tensor, overridable
 
 # Both ops are charged for their bytes alone. They are far from a GPU's limit on arithmetic, and
 # with no FLOPs half precision reaches the kernel as it is.
 
 
+@overridable
 def quantize_int8(input: Tensor, block_size: int = 256) -> tuple[Tensor, Tensor]:
     """Compress floats to one byte each, with a scale for each block of elements.
 
@@ -39,6 +40,7 @@ def quantize_int8(input: Tensor, block_size: int = 256) -> tuple[Tensor, Tensor]
     return codes, scales
 
 
+@overridable
 def dequantize_int8(codes: Tensor, scales: Tensor, block_size: int = 256) -> Tensor:
     """Restore float32 values from the codes and scales of `quantize_int8`.
 

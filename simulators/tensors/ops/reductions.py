@@ -8,14 +8,20 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from simulators.errors import InvalidOperation, NotSupported, UnsupportedDType
+from simulators.errors import (
+    DataError,
+    InvalidOperation,
+    InvalidShape,
+    NotSupported,
+    UnsupportedDType,
+)
 from simulators.tensors import dtypes, shapes
 from simulators.tensors.dtypes import DType
-from simulators.tensors.execute import Kernel, compute
+from simulators.tensors.execute import Kernel, compute, readable
 from simulators.tensors.graph import track
 from simulators.tensors.ops.elementwise import apply
 from simulators.tensors.shapes import Dims, Shape
-from simulators.tensors.tensor import Tensor, method
+from simulators.tensors.tensor import Tensor, check_tensor, method
 
 
 class Reduction:
@@ -192,8 +198,8 @@ def norm(
 ) -> Tensor:
     """Return the p-norm of the elements, either of all or along the axes `dim`.
 
-    `p` is a positive number, infinity, or "fro", which means 2. Unlike PyTorch's, this has no other
-    norms.
+    `p` is a number, plus or minus infinity, or "fro", which means 2. The norm 0 counts the elements
+    that are not 0. `sim.linalg.norm` has the norms of matrices.
 
     Example:
         >>> sim.tensor([3.0, 4.0]).norm()
@@ -202,10 +208,12 @@ def norm(
     input = converted(input, dtype)
     check_floats("norm", input)
     p = 2 if p in ("fro", None) else math.inf if p == "inf" else p
-    if isinstance(p, str) or not p > 0:
-        raise NotSupported(f"norm takes a positive p, infinity or 'fro' here, not {p!r}.")
-    if p == math.inf:
-        return amax(input.abs(), dim, keepdim)
+    if isinstance(p, str) or math.isnan(p):
+        raise NotSupported(f"norm takes a number, infinity or 'fro' here, not {p!r}.")
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(input.abs(), dim, keepdim)
+    if p == 0:
+        return sum(input != 0, dim, keepdim).to(input.dtype)
     reduction = Reduction(input, dim, keepdim)
 
     def kernel(xp: Any, x: Any, axes: Any) -> Any:
@@ -281,6 +289,32 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return Reduction(input, dim, False).run(
         lambda xp, x, axes: (x != 0).sum(axes), input, dtypes.int64
     )
+
+
+@method
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Count each of 0, 1, 2, ... in a vector of integers, or add up their `weights`.
+
+    The result reaches to the largest integer, and has at least `minlength` elements. On "meta" that
+    integer is unknown, so `minlength` must be given, and is taken to be enough.
+
+    Example:
+        >>> sim.bincount(sim.tensor([2, 0, 2]), minlength=4)
+        tensor([1, 0, 2, 0])
+    """
+    if input.ndim != 1:
+        raise InvalidShape(f"bincount is for a vector, not for shape {input.shape}. flatten() it.")
+    [length] = shapes.sizes([minlength])
+    if input.numel() and not input.is_meta:
+        length = max(length, int(readable(input).max()) + 1)
+    elif input.numel() and not length:
+        raise DataError("On 'meta' there are no values to give bincount's length. Pass minlength=.")
+    if weights is None:
+        weights = input.new_ones((), dtype=dtypes.int64).expand(input.shape)
+    else:
+        check_tensor(weights, "bincount")
+        weights = weights if weights.dtype == dtypes.float32 else weights.double()
+    return weights.new_zeros(length).index_add_(0, input, weights)
 
 
 @method
