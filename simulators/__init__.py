@@ -27,6 +27,7 @@ from simulators import (
     pytorch,
     recovery,
     rpc,
+    sparse,
     utils,
     warnings,
 )
@@ -214,6 +215,15 @@ from simulators.tensors.ops.views import (
     unsqueeze,
 )
 from simulators.tensors.shared import SharedTensor
+from simulators.tensors.sparse.creation import (
+    sparse_coo_tensor,
+    sparse_csc_tensor,
+    sparse_csr_tensor,
+)
+from simulators.tensors.sparse.tensor import COO as sparse_coo
+from simulators.tensors.sparse.tensor import CSC as sparse_csc
+from simulators.tensors.sparse.tensor import CSR as sparse_csr
+from simulators.tensors.sparse.tensor import STRIDED as strided
 from simulators.tensors.tensor import Tensor, is_tensor
 from simulators.trace.run import Run, load_run
 from simulators.utils.capture import capture
@@ -224,8 +234,8 @@ __all__ = [
     "now", "compute", "record", "span",
     "Topology", "GPU", "estimate",
     "amp", "asynchrony", "autograd", "calibration", "collectives", "cuda", "dist", "errors",
-    "faults", "futures", "models", "nn", "optim", "parallel", "planning", "pytorch", "recovery", "rpc",
-    "linalg", "utils", "warnings",
+    "faults", "futures", "linalg", "models", "nn", "optim", "parallel", "planning", "pytorch",
+    "recovery", "rpc", "sparse", "utils", "warnings",
     # Tensors
     "Tensor", "is_tensor", "SharedTensor", "Device", "device",
     "save", "load",
@@ -251,6 +261,8 @@ __all__ = [
     "split", "chunk", "tensor_split", "unbind", "cat", "concat", "stack",
     "flip", "tril", "triu", "diag",
     "gather", "scatter", "index_select", "nonzero", "count_nonzero", "repeat_interleave",
+    "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor",
+    "strided", "sparse_coo", "sparse_csr", "sparse_csc",
     "quantize_int8", "dequantize_int8",
 ]  # fmt: skip
 

@@ -150,7 +150,8 @@ _STATE = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth
 
 def _has_overflowed(gradient: Tensor) -> Tensor:
     """A GPU looks while it unscales, so this is charged for no traffic of its own."""
-    return compute(lambda xp, x: ~xp.isfinite(x).all(), [gradient], (), float32, nbytes=0)
+    stored = gradient._values() if gradient.is_sparse else gradient
+    return compute(lambda xp, x: ~xp.isfinite(x).all(), [stored], (), float32, nbytes=0)
 
 
 def _is_set(flag: Tensor) -> bool:

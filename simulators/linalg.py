@@ -7,12 +7,11 @@ from simulators.errors import InvalidOperation, NotSupported
 from simulators.tensors import shapes
 from simulators.tensors.ops import missing
 from simulators.tensors.shapes import Dims
-from simulators.tensors.tensor import Tensor, public
+from simulators.tensors.tensor import Tensor, check_tensor
 
 __all__ = ["norm", "vector_norm"]
 
 
-@public
 def norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
@@ -34,6 +33,7 @@ def norm(
         >>> sim.linalg.norm(x, dim=1), sim.linalg.norm(x, float("inf"))
         (tensor([5., 1.]), tensor(7.))
     """
+    check_tensor(input, "linalg.norm")
     dims = tuple(range(input.ndim)) if dim is None else shapes.numbers([dim], "dim")
     if len(dims) == 1 or (ord is None and dim is None):
         return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
@@ -58,7 +58,6 @@ def norm(
     return extreme if keepdim else extreme.squeeze(axes)
 
 
-@public
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
@@ -68,6 +67,7 @@ def vector_norm(
         >>> sim.linalg.vector_norm(sim.ones(2, 3), 1)
         tensor(6.)
     """
+    check_tensor(x, "linalg.vector_norm")
     if isinstance(ord, str):
         raise InvalidOperation(f"The order of a vector's norm is a number, not {ord!r}.")
     return x.norm(ord, dim, keepdim, dtype=dtype)

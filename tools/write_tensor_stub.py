@@ -33,6 +33,7 @@ from simulators.tensors.ops.creation import TensorOptions
 from simulators.tensors.ops.random import Generator
 from simulators.tensors.ops.selection import Picked
 from simulators.tensors.shapes import Dims
+from simulators.tensors.sparse.tensor import MemoryLayout
 from simulators.tensors.tensor import Tensor
 '''
 NAMED_LIKE_TYPES = ("bool", "float", "int", "type")

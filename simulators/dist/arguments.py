@@ -24,6 +24,7 @@ from simulators.errors import (
 )
 from simulators.runtime.error_hints import SHARED_ADVICE
 from simulators.tensors import dtypes, gpu
+from simulators.tensors.sparse.tensor import SparseTensor
 from simulators.tensors.tensor import Tensor
 
 Data = Tensor | Array
@@ -84,6 +85,11 @@ def buffer(me: Caller, value: Any, name: str = "tensor", *, written: bool) -> Bu
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         found, array, contiguous = Buffer(value, value.size), value, value.flags.c_contiguous
     elif isinstance(value, Tensor):
+        if type(value) is SparseTensor:
+            raise InvalidBuffer(
+                f"{me}: {name} is sparse, and only all_reduce takes a sparse tensor. Call "
+                "to_dense() first, or send it as an object, as all_gather_object does."
+            )
         if written:
             value._storage.own()
         found = TensorBuffer(value, value.numel(), value.device.kind)

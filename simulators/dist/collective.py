@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from simulators.buffers import Buffer
 from simulators.calls import Call
 from simulators.collectives.kinds import KINDS
 from simulators.collectives.planner import Algorithm, check_algorithm
-from simulators.dist import set_order
+from simulators.dist import set_order, sparse
 from simulators.dist.arguments import (
     Data,
     ReduceOp,
@@ -27,6 +28,7 @@ from simulators.dist.arguments import (
 from simulators.dist.caller import Caller, ProcessGroup
 from simulators.dist.work import Work
 from simulators.errors import InvalidBuffer, UnsupportedOp
+from simulators.tensors.sparse.tensor import SparseTensor
 
 Group = ProcessGroup | None
 
@@ -133,6 +135,9 @@ def all_reduce(
     depend on the algorithm. `algorithm` and `name` are the lab's own arguments, and all members
     must agree on them.
 
+    A sparse COO tensor can be summed too. The ranks then gather each other's entries, so
+    `algorithm` names an all-gather. Even with `async_op`, they first wait to learn their numbers.
+
     Args:
         tensor: A contiguous tensor or array, with the same shape and dtype on every rank.
         op: How the values are combined.
@@ -159,6 +164,9 @@ def all_reduce(
         [6, 6, 6]
     """
     me = Caller("all_reduce", group)
+    if isinstance(tensor, SparseTensor):
+        all_gather = partial(start, me, "all_gather", algorithm=algorithm)
+        return sparse.all_reduce(me, tensor, op, async_op, name, all_gather)
     data = [buffer(me, tensor, written=True)]
     return start(me, "all_reduce", data, data, async_op, algorithm, name, data[0], op=op)
 

@@ -93,6 +93,11 @@ class Adam(FusedOptimizer):
             raise NotSupported("amsgrad=True is not offered. Subclass Optimizer to write it.")
 
     def _update(self, param: Tensor, grad: Tensor, group: Group) -> None:
+        if grad.is_sparse:
+            raise NotSupported(
+                f"{type(self).__name__} takes no sparse gradient, since it moves every row in each "
+                "step. Step that parameter with SGD, or build the embedding without sparse=True."
+            )
         state = self.state[param]
         if "exp_avg" not in state:
             self._check_precision(param, group["eps"])

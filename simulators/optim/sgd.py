@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from simulators.errors import NotSupported
 from simulators.optim.fused import FusedOptimizer
 from simulators.optim.optimizer import Group, check_number
 from simulators.tensors.execute import update, widened
 from simulators.tensors.kernels.adamw import CACHED_ELEMENTS
 from simulators.tensors.ops.creation import empty_like
+from simulators.tensors.sparse.conversion import add_into
 from simulators.tensors.tensor import Tensor, check_alike
 
 _NUMBERS = ("lr", "momentum", "dampening", "weight_decay")
@@ -21,6 +23,10 @@ class SGD(FusedOptimizer):
 
     A step is charged as one fused op for each parameter, which reads or writes 3 tensors of that
     size, or 5 with momentum. Half precision is computed in float32 and rounded once.
+
+    A sparse gradient changes only its own rows, and costs only those. With momentum it is made
+    dense first, since rows go on moving after their last gradient. As in PyTorch, it cannot have
+    `weight_decay`.
 
     Args:
         lr: The learning rate.
@@ -75,6 +81,16 @@ class SGD(FusedOptimizer):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
     def _update(self, param: Tensor, grad: Tensor, group: Group) -> None:
+        if grad.is_sparse:
+            if group["weight_decay"]:
+                raise NotSupported(
+                    "weight_decay would change every row, so SGD cannot apply it to a sparse "
+                    "gradient. Give that parameter a group of its own, with weight_decay=0."
+                )
+            if not group["momentum"]:
+                add_into(param, grad, float(group["lr"]) * (1 if group["maximize"] else -1))
+                return
+            grad = grad.to_dense()
         targets, first = [param], False
         if group["momentum"]:
             state = self.state[param]

@@ -208,7 +208,9 @@ def _other_weights(alone: Any, results: Sequence[Any]) -> str | None:
 
 
 def _values(tensor: Tensor | None) -> Any:
-    return np.zeros(1) if tensor is None else tensor.numpy().astype("float64").reshape(-1)
+    if tensor is None:
+        return np.zeros(1)
+    return (tensor.to_dense() if tensor.is_sparse else tensor).numpy().astype("float64").reshape(-1)
 
 
 def _largest(values: Any) -> float:

@@ -2,6 +2,7 @@
 
 `hook(state, bucket)` starts the communication and returns a function. That is called when backward
 has ended: it waits, and gives the flat mean. Below, n gradients are averaged over p ranks.
+The hooks for int8 and top-k leave a sparse bucket to `allreduce_hook`.
 """
 
 import math
@@ -43,7 +44,10 @@ class GradBucket:
         return self._index
 
     def buffer(self) -> Tensor:
-        """Return this rank's own gradients, end to end. A hook may overwrite them."""
+        """Return this rank's own gradients, end to end. A hook may overwrite them.
+
+        A sparse gradient has a bucket to itself, whose buffer is that sparse tensor.
+        """
         return self._buffer
 
     def parameters(self) -> list[Tensor]:
@@ -87,6 +91,8 @@ def int8_compress_hook(process_group: Group, bucket: GradBucket) -> Finish:
     all gather the parts. That all-gather starts only when backward has ended. Its state is the
     process group, or None for all ranks.
     """
+    if bucket.buffer().is_sparse:
+        return allreduce_hook(process_group, bucket)
     size, flat = dist.get_world_size(process_group), bucket.buffer()
     name = f"bucket {bucket.index()}"
     own = quantize_int8(cat([flat, flat.new_zeros(-len(flat) % (size * BLOCK))]), BLOCK)
@@ -151,6 +157,8 @@ def topk_compress_hook(state: TopKState, bucket: GradBucket) -> Finish:
     if not isinstance(state, TopKState):
         raise TypeError("topk_compress_hook needs a state, such as TopKState(fraction=0.01).")
     flat = bucket.buffer()
+    if flat.is_sparse:
+        return allreduce_hook(state.process_group, bucket)
     if bucket.index() in state.residuals:
         flat.add_(state.residuals.pop(bucket.index()))
     places = flat.abs().topk(math.ceil(state.fraction * len(flat)))[1]

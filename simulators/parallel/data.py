@@ -31,6 +31,7 @@ class DistributedDataParallel(nn.Module):
     - Freeze parameters before you wrap. After unfreezing, wrap `model.module` again.
     - The mean is over ranks, and not over examples. With uneven batches, weight each rank's loss by
       its share of the examples times the world size.
+    - An `nn.Embedding(sparse=True)` has a bucket to itself, and only its touched rows are sent.
 
     Unlike PyTorch's, it has no `join()`, and a communication hook returns a function.
 
@@ -98,6 +99,7 @@ class DistributedDataParallel(nn.Module):
             trained,
             process_group,
             cap,
+            sparse=_sparse_weights(module),
             find_unused=find_unused_parameters,
             static_graph=static_graph,
             shows_views=gradient_as_bucket_view,
@@ -228,6 +230,13 @@ class DistributedDataParallel(nn.Module):
 
 def _kind(parameter: Tensor) -> tuple[Any, str]:
     return parameter.dtype, parameter.device.kind
+
+
+def _sparse_weights(module: nn.Module) -> list[Tensor]:
+    """Return the weights that will get sparse gradients. The ranks must know them in advance."""
+    return [
+        each.weight for each in module.modules() if isinstance(each, nn.Embedding) and each.sparse
+    ]
 
 
 def _trained(module: Any, device_ids: Any) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Averaging gradients in buckets, while backward is still computing the rest."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from simulators import dist
+from simulators import context, dist
 from simulators.autograd.engine import current_backward
 from simulators.autograd.hooks import Handle, register_post_accumulate_grad_hook
 from simulators.errors import InvalidOperation, NoGradient
@@ -15,8 +15,10 @@ from simulators.parallel.comm_hooks import Finish, GradBucket, allreduce_hook
 from simulators.parallel.graph_check import GraphCheck
 from simulators.parallel.replicas import Group, flattened, global_rank, in_buckets, unflattened
 from simulators.parallel.sync_state import BackwardRecord, ForwardRecord, SyncState, is_scheduled
+from simulators.tensors.sparse.creation import sparse_coo_tensor
 from simulators.tensors.tensor import Tensor
 from simulators.utils.pytree import tensors_in
+from simulators.warnings import RefusedByPyTorch
 
 MOST_NAMES = 12
 
@@ -38,12 +40,15 @@ class Reducer:
         group: Group,
         cap: float,
         *,
+        sparse: Sequence[Tensor],
         find_unused: bool,
         static_graph: bool,
         shows_views: bool,
     ) -> None:
         self.names, self.parameters = [*parameters][::-1], [*parameters.values()][::-1]
-        self.buckets = in_buckets(self.parameters, cap)
+        known = set(map(id, sparse))
+        self._sparse = {i for i, parameter in enumerate(self.parameters) if id(parameter) in known}
+        self.buckets = in_buckets(self.parameters, cap, alone=self._sparse)
         self.group, self.allow_unused = group, find_unused or static_graph
         self.hook: Callable[[GradBucket], Finish] = partial(allreduce_hook, group)
         self.sync = SyncState()
@@ -117,13 +122,38 @@ class Reducer:
             if not self._ready.issuperset(self.buckets[bucket]):
                 return
             members = [self.parameters[index] for index in self.buckets[bucket]]
-            flat = flattened([p.new_zeros(p.shape) if p.grad is None else p.grad for p in members])
-            for parameter, view in zip(members, unflattened(flat, members), strict=True):
+            flat = _in_one([self._own_gradient(index) for index in self.buckets[bucket]])
+            for parameter, view in zip(members, _apart(flat, members), strict=True):
                 if parameter.grad is not None and not self._is_users_view(parameter.grad):
                     self._set_gradient(parameter, view)  # frees the original
-            self._in_flight.append(
-                _checked(self.hook(GradBucket(bucket, flat, members)), len(flat))
+            self._in_flight.append(_checked(self.hook(GradBucket(bucket, flat, members)), flat))
+
+    def _own_gradient(self, index: int) -> Tensor:
+        """Return what this rank brings to a parameter's mean, which is zeros if it has nothing."""
+        name, parameter = self.names[index], self.parameters[index]
+        is_sparse, gradient = index in self._sparse, parameter.grad
+        if gradient is None and is_sparse:
+            context.warn(
+                RefusedByPyTorch,
+                f"{name} has no gradient, and PyTorch's DistributedDataParallel raises for a "
+                "sparse embedding that is unused. Look up an empty batch of indices in it.",
             )
+            return sparse_coo_tensor(
+                [[]], parameter.new_zeros(0, parameter.size(1)), parameter.shape
+            )
+        if gradient is None:
+            return parameter.new_zeros(parameter.shape)
+        if is_sparse and not gradient.is_sparse:
+            raise InvalidOperation(
+                f"{name} belongs to an Embedding with sparse=True, but has a dense gradient. Is it "
+                "tied to another layer, or in the loss? Then leave sparse=True out."
+            )
+        if gradient.is_sparse and not is_sparse:
+            raise InvalidOperation(
+                f"{name} has a sparse gradient, which DistributedDataParallel expects only of an "
+                "nn.Embedding that had sparse=True when it was wrapped. Use such a layer."
+            )
+        return gradient
 
     def _is_users_view(self, gradient: Tensor) -> bool:
         return gradient._base is not None and not self._shows_views
@@ -176,7 +206,7 @@ class Reducer:
             dist.all_reduce(self._used, dist.ReduceOp.MAX, self.group, name="used parameters")
         for indices in self.buckets:
             members = [self.parameters[index] for index in indices]
-            means = unflattened(self._in_flight.pop(0)(), members)
+            means = _apart(self._in_flight.pop(0)(), members)
             for index, parameter, mean in zip(indices, members, means, strict=True):
                 # One that no rank used keeps None, so that the optimizer leaves it alone.
                 if self._used[index] or parameter.grad is not None:
@@ -195,6 +225,16 @@ class Reducer:
         )
 
 
+def _in_one(gradients: Sequence[Tensor]) -> Tensor:
+    """Return a bucket's buffer. A sparse gradient is alone in its bucket, and is its own."""
+    return gradients[0].detach() if gradients[0].is_sparse else flattened(gradients)
+
+
+def _apart(buffer: Tensor, members: Sequence[Tensor]) -> Iterable[Tensor]:
+    """Return each parameter's part of a bucket's buffer, which undoes `_in_one`."""
+    return [buffer] if buffer.is_sparse else unflattened(buffer, members)
+
+
 def _on_gradient(reference: Callable[[], Reducer | None], index: int, _: Tensor) -> None:
     """Tell the reducer that a gradient is ready.
 
@@ -204,16 +244,17 @@ def _on_gradient(reference: Callable[[], Reducer | None], index: int, _: Tensor)
         reducer.gradient_is_ready(index)
 
 
-def _checked(finish: Any, length: int) -> Finish:
+def _checked(finish: Any, buffer: Tensor) -> Finish:
     """Wrap the function that a hook has returned in checks, since a user may have written it."""
+    shape, layout = buffer.shape, buffer.layout
 
     def checked() -> Tensor:
         mean = finish()
-        if not isinstance(mean, Tensor) or mean.shape != (length,):
+        if not isinstance(mean, Tensor) or (mean.shape, mean.layout) != (shape, layout):
             got = f"shape {mean.shape}" if isinstance(mean, Tensor) else type(mean).__name__
             raise InvalidOperation(
                 "The function that a communication hook returns must give the averaged bucket, a "
-                f"tensor of shape ({length},), not {got}."
+                f"tensor of shape {shape} in the bucket's layout, not {got}."
             )
         return mean
 

@@ -1,7 +1,7 @@
 """Copies of one model on several ranks: making them equal, and checking that they still are."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress, zip_longest
 from typing import Any
 
@@ -16,15 +16,20 @@ from simulators.tensors.tensor import Tensor, check_tensor
 Group = dist.ProcessGroup | None
 
 
-def in_buckets(tensors: Sequence[Tensor], cap: float) -> list[list[int]]:
+def in_buckets(
+    tensors: Sequence[Tensor], cap: float, alone: Collection[int] = ()
+) -> list[list[int]]:
     """Divide tensors into buckets, and return the indices of each bucket's tensors.
 
     A bucket has one dtype, and ends on reaching `cap` bytes. The buckets come in the order in which
-    they are completed.
+    they are completed. The tensors whose indices are in `alone` get one each.
     """
     buckets = []
     filling: dict[Any, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
+        if index in alone:
+            buckets.append([index])
+            continue
         bucket, size = filling.pop(tensor.dtype, ([], 0))
         bucket.append(index)
         if size + tensor.nbytes >= cap:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from simulators.tensors.dtypes import bfloat16
 from simulators.tensors.ops.creation import as_tensor, empty
+from simulators.tensors.sparse.tensor import SparseTensor
 from simulators.tensors.tensor import Tensor
 
 Place = tuple[Any, ...]
@@ -64,6 +65,8 @@ def encode(value: Any, arrays: Arrays, place: Place = ()) -> Any:
         return value
     if kind is np.ndarray:
         return {"array": arrays.put(value, place)}
+    if kind is SparseTensor:
+        raise Unkeepable(kind.__name__, place)
     if isinstance(value, Tensor):
         return arrays.put_tensor(value, place)
     if isinstance(value, np.generic):

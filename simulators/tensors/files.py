@@ -65,9 +65,9 @@ def save(obj: Any, path: fileio.PathLike) -> None:
         structure = json.dumps(encode(obj, writer), separators=(",", ":"))
     except Unkeepable as error:
         raise NotSupported(
-            f"Cannot save {_where(error.place)}, of type {error}. A file holds tensors, arrays, "
-            "numbers, text, and dicts and lists of them, but never code. For a model, optimizer "
-            "or scheduler, save its state_dict()."
+            f"Cannot save {_where(error.place)}, of type {error}. A file holds dense tensors, "
+            "arrays, numbers, text, and dicts and lists of them, but never code. For a model, "
+            "optimizer or scheduler, save its state_dict()."
         ) from None
     except RecursionError:
         raise NotSupported("Cannot save a value that contains itself.") from None

@@ -15,6 +15,7 @@ from simulators.tensors.ops.creation import TensorOptions
 from simulators.tensors.ops.random import Generator
 from simulators.tensors.ops.selection import Picked
 from simulators.tensors.shapes import Dims
+from simulators.tensors.sparse.tensor import MemoryLayout
 from simulators.tensors.tensor import Tensor
 
 class _NamedLikeTypes:
@@ -594,3 +595,44 @@ class TensorMethods(_NamedLikeTypes):
         """Cut the tensor along `dim` into exactly `sections` views of nearly equal size."""
     def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
         """Return all the slices along `dim`, as views without that axis."""
+
+    # tensors/sparse/conversion.py
+    def coalesce(self) -> Tensor:
+        """Return a COO tensor with its entries sorted, and those with equal indices added up."""
+    def to_dense(self) -> Tensor:
+        """Return a sparse tensor with all of its zeros written out, or a dense one as it is."""
+    def to_sparse(self, sparse_dim: int | None = None) -> Tensor:
+        """Return the tensor in the COO layout."""
+    def to_sparse_csr(self) -> Tensor:
+        """Return a matrix in the CSR layout, which stores its entries row by row."""
+    def to_sparse_csc(self) -> Tensor:
+        """Return a matrix in the CSC layout, which stores its entries column by column."""
+
+    # tensors/sparse/tensor.py
+    @property
+    def layout(self) -> MemoryLayout:
+        """How it is stored: `sim.strided` if it is dense, or a layout such as `sim.sparse_coo`."""
+    def is_coalesced(self) -> bool:
+        """Return whether the entries of a COO tensor are known to be sorted and distinct."""
+    def sparse_dim(self) -> int:
+        """Return the number of leading axes that are stored as indices."""
+    def dense_dim(self) -> int:
+        """Return the number of last axes that are stored whole, in each entry of a sparse tensor."""
+    def _nnz(self) -> int:
+        """Return the number of entries that a sparse tensor stores."""
+    def values(self) -> Tensor:
+        """Return the stored values of a sparse tensor. One in COO must be coalesced."""
+    def indices(self) -> Tensor:
+        """Return the indices of a coalesced COO tensor, with a column for each entry."""
+    def _values(self) -> Tensor:
+        """Return the values of a sparse tensor as they are stored, even if it is not coalesced."""
+    def _indices(self) -> Tensor:
+        """Return the indices of a COO tensor as they are stored, even if it is not coalesced."""
+    def crow_indices(self) -> Tensor:
+        """Return where each row of a CSR tensor begins among its entries, and where the last ends."""
+    def col_indices(self) -> Tensor:
+        """Return the column of each entry of a CSR tensor."""
+    def ccol_indices(self) -> Tensor:
+        """Return where each column of a CSC tensor begins among its entries, and the last ends."""
+    def row_indices(self) -> Tensor:
+        """Return the row of each entry of a CSC tensor."""

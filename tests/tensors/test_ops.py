@@ -90,6 +90,7 @@ def test_every_op_has_a_case_or_a_test():
     ops -= {"quantize_int8", "dequantize_int8"}  # in tests/gpu, with their kernels
     ops -= {"set_float32_matmul_precision"}  # in tests/op_costs, as it changes only times
     others = [HERE / "test_random.py", HERE / "test_conversion.py", *HERE.glob("../autograd/*.py")]
+    others += HERE.glob("../sparse/*.py")
     text = "\n".join([*CASES, *[path.read_text("utf-8") for path in others]])
     assert len(ops) > 200
     assert ops - set(re.findall(r"\.(\w+)", text)) == set()

@@ -72,7 +72,10 @@ class Embedding(Module):
     """A table with a learnt vector for each index, such as each token of a vocabulary.
 
     The row `padding_idx`, if there is one, starts as zeros and gets no gradient. An index that is
-    negative or outside the table raises `IndexOutOfBounds`. Gradients are always dense.
+    negative or outside the table raises `IndexOutOfBounds`.
+
+    With `sparse=True`, the gradient of `weight` is a sparse tensor of the rows that were looked up.
+    `SGD` then steps only those, and `DistributedDataParallel` sends only those.
 
     Example:
         >>> nn.Embedding(100, 16)(sim.tensor([[5, 7, 5]])).shape
@@ -85,13 +88,14 @@ class Embedding(Module):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = False,
         device: DeviceLike = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
-        self.padding_idx = padding_row(padding_idx, num_embeddings)
+        self.padding_idx, self.sparse = padding_row(padding_idx, num_embeddings), sparse
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -102,11 +106,12 @@ class Embedding(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Return the row of the table for each integer in the input, along a new last axis."""
-        return embedding(input, self.weight, self.padding_idx)
+        return embedding(input, self.weight, self.padding_idx, sparse=self.sparse)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+        sparse = ", sparse=True" if self.sparse else ""
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}{sparse}"
 
 
 class Identity(Module):

@@ -18,6 +18,7 @@ from simulators.tensors.dtypes import int64
 from simulators.tensors.execute import compute
 from simulators.tensors.graph import track
 from simulators.tensors.shapes import Shape
+from simulators.tensors.sparse.tensor import check_untracked, coo
 from simulators.tensors.tensor import Tensor, overridable
 
 
@@ -94,11 +95,16 @@ def _of_bias(g: Tensor) -> Tensor:
 
 
 @overridable
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+def embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, *, sparse: bool = False
+) -> Tensor:
     """Look up the row of `weight` for each integer in `input`.
 
     It is charged only for the rows that it reads, and saves only the indices. Backward costs 1 FLOP
     for each element of the output. The row `padding_idx` gets no gradient.
+
+    With `sparse`, the gradient of `weight` is a sparse tensor with an entry for each lookup, so its
+    cost does not grow with the table.
 
     Raises:
         IndexOutOfBounds: If an index is negative or outside the table.
@@ -114,7 +120,8 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 
     nbytes = input.nbytes + 2 * input.numel() * width * weight.element_size()  # not the whole table
     y = compute(kernel, [weight, input], (*input.shape, width), weight.dtype, nbytes=nbytes)
-    return track("embedding", y, (weight, partial(_of_table, weight.shape, padding_idx), input))
+    rule = partial(_of_rows if sparse else _of_table, weight.shape, padding_idx)
+    return track("embedding", y, (weight, rule, input))
 
 
 def padding_row(padding_idx: int | None, count: int) -> int | None:
@@ -135,3 +142,13 @@ def _of_table(shape: Shape, padding_idx: int | None, g: Tensor, indices: Tensor)
         return table
 
     return compute(kernel, [g, indices], shape, g.dtype, g.numel())
+
+
+def _of_rows(shape: Shape, padding_idx: int | None, g: Tensor, indices: Tensor) -> Tensor:
+    """Return the table's gradient as a sparse tensor, whose entries are the rows of `g`."""
+    check_untracked(g)
+    values, places = g.detach().reshape(indices.numel(), shape[1]), indices.flatten().long()
+    if padding_idx is not None:  # on "meta", any lookup may be one that counts
+        kept = places if g.is_meta else (places != padding_idx).nonzero().flatten()
+        values, places = values[kept], places[kept]
+    return coo(shape, values, places.unsqueeze(0))

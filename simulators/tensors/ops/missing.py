@@ -22,7 +22,7 @@ _METHODS = {
     "as_strided unfold": "Use slices, view and expand.",
     "storage untyped_storage resize_ set_": "To swap or free its memory, assign to x.data.",
     "share_memory_ record_stream": "Ranks share no memory and have no streams: leave it out.",
-    "to_sparse": "Every tensor is dense.",
+    "to_sparse_bsr to_sparse_bsc": "Use to_sparse, to_sparse_csr or to_sparse_csc.",
     "cumprod cummax histc fmod atan2 atan asin acos sinh cosh": _COMPOSE,
     "inverse det svd qr cholesky": _COMPOSE,
 }
