@@ -32,7 +32,7 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         data = empty(0) if data is None else data
         check_tensor(data, "Parameter")
-        super().__init__(data._storage, data._layout, data._writes)
+        self._storage, self._layout, self._writes = data._storage, data._layout, data._writes
         self.requires_grad = requires_grad
         self._storage.label(self._role)
 
