@@ -90,21 +90,29 @@ Steps = tuple[RedistributionStep, ...]
 def plan(source: ShardingSpec, target: Placements) -> Steps:
     """Return the steps with the fewest collectives, and among those the ones that send least.
 
-    This is Dijkstra's search for a shortest path. It finds that slicing goes first and gathering
-    last, so that the collectives in between work on small blocks.
+    This is the A* search for a shortest path. It finds that slicing goes first and gathering last,
+    so that the collectives in between work on small blocks.
     """
     arrivals = itertools.count()  # settles ties, so that every rank finds the same plan
     queue: list[tuple[int, float, int, int, ShardingSpec, Steps]] = [(0, 0, 0, 0, source, ())]
     seen = set()
     while True:
-        calls, sent, length, _, here, steps = heapq.heappop(queue)
+        _, sent, _, _, here, steps = heapq.heappop(queue)
         if here.placements == target:
             return steps
         if here.placements not in seen:
             seen.add(here.placements)
             for step in _steps_from(here, target):
-                cost = calls + bool(step.collective), sent + step.sent, length + 1
-                heapq.heappush(queue, (*cost, next(arrivals), step.after, (*steps, step)))
+                path = (*steps, step)
+                calls = sum(bool(s.collective) for s in path) + _calls_left(step.after, target)
+                cost = calls, sent + step.sent, len(path)
+                heapq.heappush(queue, (*cost, next(arrivals), step.after, path))
+
+
+def _calls_left(here: ShardingSpec, target: Placements) -> int:
+    """Return the fewest collectives that can lead to the target, which guides the search."""
+    axes = zip(here.placements, target, here.mesh_shape, strict=True)
+    return sum(ranks > 1 and old != new and not old.is_replicate() for old, new, ranks in axes)
 
 
 def _steps_from(here: ShardingSpec, target: Placements) -> Iterator[RedistributionStep]:

@@ -39,6 +39,7 @@ class OpAxes(NamedTuple):
         partials: The strategies in which an operand is partial.
         reduction: What the result is if an axis that it lacks is cut.
         even: The labels whose axes can be cut only into equal pieces.
+        has_bias: Whether the last operand is added to the result, and so is partial if that is.
     """
 
     labels: Sequence[Labels]
@@ -46,6 +47,7 @@ class OpAxes(NamedTuple):
     partials: Sequence[Strategy] = ()
     reduction: Partial = LINEAR[0]
     even: Labels = ()
+    has_bias: bool = False
 
 
 class Choice(NamedTuple):
@@ -77,37 +79,44 @@ def choose(axes: OpAxes, operands: Sequence[ShardingSpec], in_place: bool = Fals
     """
     mesh_shape = operands[0].mesh_shape
     strategies = list(_strategies(axes, operands))
+    if axes.has_bias:
+        strategies = [(*s[:-2], s[-1], s[-1]) if s[-1].is_partial() else s for s in strategies]
     offers, as_they_are = [], []
     for now in zip(*[x.placements for x in operands], strict=True):
         offers.append([s for s in strategies if not in_place or s[0] == s[-1] == now[0]])
         as_they_are.append([s for s in offers[-1] if s[:-1] == now])
 
-    def choices(offers: list[list[Strategy]], moves: bool) -> Iterator[Choice]:
+    def choices(offers: list[list[Strategy]]) -> Iterator[Choice]:
         for combination in itertools.product(*offers):
             *needed, gives = zip(*combination, strict=True)
             wanted = tuple(x.placed(new) for x, new in zip(operands, needed, strict=True))
             result = sharding(axes.shape, mesh_shape, gives)
             if _is_even(axes, (*wanted, result)):
-                yield Choice(wanted, result, moves)
+                yield Choice(wanted, result, needed != [x.placements for x in operands])
 
     def price(choice: Choice) -> float:
         pairs = zip(operands, choice.operands, strict=True)
         return round(sum(_price(step) for x, new in pairs for step in plan(x, new.placements)), 9)
 
-    free = next(choices(as_they_are, moves=False), None)
-    return free or min(choices(offers, moves=True), key=price, default=None)
+    # Mesh axes that already fit are left alone if they can be, which keeps the search small.
+    likely = [fitting[:1] or others for fitting, others in zip(as_they_are, offers, strict=True)]
+    return min([*choices(likely)] or choices(offers), key=price, default=None)
 
 
 def _strategies(axes: OpAxes, operands: Sequence[ShardingSpec]) -> Iterator[Strategy]:
     """Yield the strategies for one axis of the mesh. Of two equally cheap ones, the first wins."""
     *given, gives = axes.labels
     yield (REPLICATE,) * len(axes.labels)
-    # As in PyTorch, an op on tensors that are not cut at all does not begin to cut them.
-    if any(placement.is_shard() for x in operands for placement in x.placements):
-        labels = dict.fromkeys(label for labels in given for label in labels if label is not None)
-        for label in sorted(labels, key=lambda label: -sum(label in each for each in given)):
-            cuts = [Shard(each.index(label)) if label in each else REPLICATE for each in given]
-            yield (*cuts, Shard(gives.index(label)) if label in gives else axes.reduction)
+    cut = {  # an op does not begin to cut an axis that all of its operands have whole
+        labels[placement.dim]
+        for x, labels in zip(operands, given, strict=True)
+        for placement in x.placements
+        if isinstance(placement, Shard)
+    } - {None}
+    ordered = dict.fromkeys(label for labels in given for label in labels if label in cut)
+    for label in sorted(ordered, key=lambda label: -sum(label in each for each in given)):
+        cuts = [Shard(each.index(label)) if label in each else REPLICATE for each in given]
+        yield (*cuts, Shard(gives.index(label)) if label in gives else axes.reduction)
     yield from axes.partials
 
 

@@ -22,13 +22,13 @@ from simulators.tensors.shapes import Shape
 from simulators.tensors.special import composed
 from simulators.tensors.tensor import Tensor
 
-OTHERS = "maximum minimum where isnan isinf isfinite isclose logical_not bitwise_not"
+OTHERS = "maximum minimum logaddexp where isnan isinf isfinite isclose logical_not bitwise_not"
 ACTIVATIONS = (
     "relu leaky_relu gelu silu elu selu mish softplus softsign hardtanh hardsigmoid hardswish "
     "logsigmoid"
 )
 
-DTensor._rule("mse_loss l1_loss binary_cross_entropy_with_logits")(composed)
+DTensor._rule("mse_loss l1_loss binary_cross_entropy_with_logits normalize")(composed)
 
 
 def broadcast_labels(shape: Shape, whole: Shape) -> list[int | None]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from simulators.nn.ops.checks import check_axes, check_one_dtype, check_shape
+from simulators.errors import ShapeMismatch
 from simulators.parallel.dtensor.propagation import blocks_for, chosen, mixed, on_one_mesh
 from simulators.parallel.dtensor.rules.elementwise import broadcast_labels
 from simulators.parallel.dtensor.strategies import OpAxes, linear_in_each
@@ -52,26 +52,42 @@ def _of_right(g: Tensor, a: Tensor) -> Tensor:
     return a.mT @ g
 
 
-def _rows_axes(_: None, a: Shape, g: Shape) -> OpAxes:
+def _rows_axes(_: None, a: Shape, b: Shape) -> OpAxes:
     rows = range(len(a) - 1)
     labels = [[*rows, "k"], [*rows, "n"], ["k", "n"]]
-    return OpAxes(labels, (a[-1], g[-1]), linear_in_each(2, [0, 1]))
+    return OpAxes(labels, (a[-1], b[-1]), linear_in_each(2, [0, 1]))
 
 
 def _of_matrix(g: Tensor, a: Tensor) -> Tensor:
-    """Sum over the batches and the rows in one product, with no gradient for each batch."""
-    operands = on_one_mesh("The backward of matmul", (a, g))
+    return _over_rows(a, g)
+
+
+def _over_rows(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a.T @ b`, summed over any batches in the same product."""
+    operands = on_one_mesh("The backward of a product", (a, b))
     choice = chosen(_rows_axes, None, False, *[x._sharding for x in operands])
-    left, right = (block.flatten(0, -2) for block in blocks_for(choice, operands))
+    left, right = (x.unsqueeze(0).flatten(0, -2) for x in blocks_for(choice, operands))
     return wrapped(left.T @ right, operands[0].device_mesh, choice.result)
+
+
+def _linear_axes(_: None, x: Shape, weight: Shape, *bias: Shape) -> OpAxes:
+    if len(weight) != 2 or x[-1:] != weight[1:] or bias not in ((), (weight[:1],)):
+        message = (
+            f"linear cannot apply a weight of shape {weight} to shape {x}. It takes the shapes "
+            "(..., in_features), (out_features, in_features) and, for a bias, (out_features,)."
+        )
+        raise ShapeMismatch((*x[:-1], *weight[-1:]), x, message=message)
+    rows = range(len(x) - 1)
+    labels = [[*rows, "k"], ["n", "k"], *[["n"]] * len(bias), [*rows, "n"]]
+    partials = linear_in_each(2 + len(bias), [0, 1])
+    return OpAxes(labels, (*x[:-1], weight[0]), partials, has_bias=bool(bias))
 
 
 @DTensor._rule("linear")
 @in_half_precision
-def linear(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    check_one_dtype("linear", input, weight, bias)
-    on_one_mesh("linear", [x for x in (input, weight, bias) if x is not None])
-    check_axes("linear's weight", weight, "out_features, in_features")
-    check_shape("linear's bias", bias, weight.shape[:1])
-    y = input @ weight.T
-    return y if bias is None else y + bias
+def linear(op: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = on_one_mesh("linear", (input, weight) if bias is None else (input, weight, bias))
+    choice = chosen(_linear_axes, None, False, *[x._sharding for x in operands])
+    y = wrapped(op(*blocks_for(choice, operands)), operands[0].device_mesh, choice.result)
+    rules = (input, products.matmul, weight), (weight, _over_rows, input), (bias, lambda g: g)
+    return track("linear", y, *rules)

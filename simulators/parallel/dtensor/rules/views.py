@@ -5,7 +5,7 @@ from typing import Any
 
 from simulators.errors import InvalidOperation
 from simulators.parallel.dtensor.placements import REDUCE_OPS, Partial
-from simulators.parallel.dtensor.propagation import chosen, on_one_mesh, propagate
+from simulators.parallel.dtensor.propagation import blocks_for, chosen, on_one_mesh, propagate
 from simulators.parallel.dtensor.strategies import OpAxes, linear_in_all
 from simulators.parallel.dtensor.tensor import DTensor, wrapped
 from simulators.tensors import shapes
@@ -65,7 +65,11 @@ def _reshape(op: Any, x: DTensor, *shape: Any) -> Tensor:
             f"{choice.result.shape}, so there is no such view. reshape() redistributes if it must."
         )
     local_shape = choice.result.local_shape(x.device_mesh.get_coordinate())
-    y = propagate("view", lambda block: op(block, local_shape), [x], choice)
+    y, old = (
+        wrapped(op(*blocks_for(choice, [x]), local_shape), x.device_mesh, choice.result),
+        x.shape,
+    )
+    track("view", y, (x, lambda g: g.reshape(old)))
     return y if choice.moves else mark_as_view(y, x)
 
 
