@@ -7,6 +7,7 @@ from lab.display import show
 from lab.sweeps.plot import plot_sweep
 from lab.sweeps.running import replay, sweep
 from lab.widgets.atlas import ErrorAtlas
+from lab.widgets.blocks import ShardingView
 from lab.widgets.explorer import Explorer
 from lab.widgets.injector import FaultInjector
 from lab.widgets.planner import Planner
@@ -33,6 +34,7 @@ __all__ = [
     "MemoryView",
     "MetricsView",
     "Planner",
+    "ShardingView",
     "SharedTensorView",
     "StrategyComparison",
     "StaleUpdates",

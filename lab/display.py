@@ -8,6 +8,7 @@ from lab import magic
 from lab.plots.calibration import comparison
 from lab.progress import ProgressBar
 from lab.widgets.base import View
+from lab.widgets.blocks import ShardingView, first_dtensor
 from lab.widgets.shared import SharedTensorView
 from lab.widgets.training import TrainingView
 from lab.widgets.views import Dashboard, MetricsView, TopologyView
@@ -29,7 +30,8 @@ def show(thing: Any) -> None:
             `SharedTensorView`. A `Training`, or a dict of them, gets a `TrainingView`. A list or
             a dict of runs gets a `MetricsView`. The report of `calibration.evaluate` is shown as
             its table and its plot, a `planning.Prediction` as its summary and its run's dashboard,
-            a `planning.Ranking` as its table, and a view as itself.
+            a `planning.Ranking` as its table, and a view as itself. A `DTensor`, or a list of the
+            ranks' DTensors, gets a `ShardingView`.
 
     Example:
         >>> lab.show(sim.Topology.ring(4))  # outside a notebook, a view is shown as text
@@ -61,6 +63,8 @@ def _view_of(thing: Any) -> View:
             return TopologyView(thing)
         case SharedTensor():
             return SharedTensorView(thing)
+        case _ if first_dtensor(thing) is not None:
+            return ShardingView(thing)
         case Training():
             return TrainingView(thing)
         case dict() if any(isinstance(value, Training) for value in thing.values()):
@@ -68,8 +72,8 @@ def _view_of(thing: Any) -> View:
         case list() | tuple() | dict():
             return MetricsView(thing)
     raise TypeError(
-        "lab.show takes a Run, a Topology, a SharedTensor, a Prediction, the report of "
-        f"`evaluate` or a view, not {type(thing).__name__}."
+        "lab.show takes a Run, a Topology, a SharedTensor, a DTensor, a Prediction, the report "
+        f"of `evaluate` or a view, not {type(thing).__name__}."
     )
 
 

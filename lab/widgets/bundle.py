@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 
 from lab.scenes import appearance
+from lab.scenes.blocks import REDUCED_BLOCK
 from lab.scenes.schema import Scene
 from lab.scenes.schema.runs import TimelineCall
 from simulators import units
@@ -66,6 +67,7 @@ def _tables() -> str:
         "CALL_FIELDS": TimelineCall._fields,
         "SHARING_BUTTONS": appearance.SHARING_BUTTONS,
         "SQUARE_SIZES": appearance.SQUARE_SIZES,
+        "REDUCED_BLOCK": REDUCED_BLOCK.css,
         "MOST_ARROWS": appearance.MOST_ARROWS,
         "NO_METRICS": appearance.NO_METRICS,
     }

@@ -7,6 +7,7 @@ are in simulated seconds, sizes in bytes, and positions in pixels from the top l
 
 from typing import TypedDict
 
+from lab.scenes.schema.blocks import BlocksScene
 from lab.scenes.schema.runs import (
     ClassStretch,
     DiagnosisScene,
@@ -50,6 +51,7 @@ class Scene(TypedDict, total=False):
     diagnosis: DiagnosisScene
 
     atlas: AtlasScene
+    blocks: BlocksScene
     comparison: ComparisonScene
     costs: CostsScene
     sharing: SharingScene

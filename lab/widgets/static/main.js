@@ -4,6 +4,7 @@
 // import, has no file: bundle.py writes it from lab/scenes/appearance.py.
 
 import { atlasPanel } from "./atlas.js";
+import { blocksPanel } from "./blocks.js";
 import { metricsPanel } from "./charts.js";
 import { comparisonPanel } from "./comparison.js";
 import { costsPanel } from "./costs.js";
@@ -31,6 +32,7 @@ const PANELS = {
   memory: memoryPanel,
   costs: costsPanel,
   diagnosis: diagnosisPanel,
+  blocks: blocksPanel,
   sharing: sharingPanel,
   trainingLoss: trainingLossPanel,
   staleness: stalenessPanel,
