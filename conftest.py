@@ -17,6 +17,8 @@ SLOW_LESSONS = (
     "15-experiments-on-dask.ipynb",
     "18-planning-a-large-run.ipynb",
     "19-experts-and-long-context.ipynb",
+    "20-sharded-tensors.ipynb",
+    "21-rpc-and-sharded-embeddings.ipynb",
 )
 
 

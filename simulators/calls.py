@@ -49,6 +49,7 @@ class Call:
     like_mpi: bool = False  # it is matched by MPI's rules, and errors advise in MPI's words
     buffered: bool = False  # a send that its rank never waits for, and that outlives the rank
     is_rpc: bool = False  # a message of any size, whose timeout runs whether or not its rank waits
+    reply_call: int = -1  # of an RPC's request: the index of the receive that fails if it does
 
     # Its buffers.
     dtype: np.dtype[Any] = np.dtype(np.uint8)  # noqa: RUF009 (a dtype is immutable)

@@ -29,11 +29,34 @@ class AsyncCall(Protocol):
     def source(self) -> int | None:
         """The rank that sent the message of a receive, once that has finished."""
 
+    @property
+    def outputs(self) -> list[Any]:
+        """The tensors or arrays that it fills."""
+
     def wait(self, limit: float | None) -> bool:
         """Block until the call has finished, or for `limit` seconds. Return whether it has."""
 
     def poll(self) -> bool:
         """Return whether the call has finished by the rank's present time."""
+
+
+class Tasks(Protocol):
+    """What runs on a rank while its program waits. `runtime/tasks.py` implements it."""
+
+    def start(self, function: Callable[[], None], if_forgotten: str | None) -> None:
+        """Run `function` as a task, which may block, from when the program next waits.
+
+        With `if_forgotten`, the program must not return before the task has ended.
+        """
+
+    def waker(self) -> Callable[[object], None]:
+        """Return a callback that lets the running task, or the program, go on after `suspend`."""
+
+    def suspend(self) -> None:
+        """Let the other tasks run until this one is woken."""
+
+    def catch_up(self) -> None:
+        """Let the tasks run whose calls have finished by now."""
 
 
 class RunningRank(Protocol):
@@ -57,6 +80,10 @@ class RunningRank(Protocol):
     @property
     def launches(self) -> Any:
         """The `op_costs.launches.LaunchQueue` of its Python thread."""
+
+    @property
+    def tasks(self) -> Tasks:
+        """The scheduler of its background tasks."""
 
     def line(self, frame: FrameType | None = None) -> str:
         """Return the user's line that is running, searching outwards from `frame`."""

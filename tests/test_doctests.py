@@ -11,7 +11,7 @@ import lab
 import simulators as sim
 
 ROOT = Path(__file__).parents[1]
-SUBMODULES = "asynchrony calibration collectives dist errors faults nn optim parallel recovery"
+SUBMODULES = "asynchrony calibration collectives dist errors faults nn optim parallel recovery rpc"
 IMPORTED = {"np": np, "sim": sim, "lab": lab, "F": sim.nn.functional}
 IMPORTED |= {name: getattr(sim, name) for name in SUBMODULES.split()}
 

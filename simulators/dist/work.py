@@ -2,6 +2,7 @@
 
 from simulators import context, units
 from simulators.errors import Timeout
+from simulators.futures import Future, in_background
 
 
 class Work:
@@ -52,6 +53,26 @@ class Work:
         never finish.
         """
         return self._started.poll()
+
+    def get_future(self) -> Future:
+        """Return a future of the list of the call's outputs, such as `[tensor]`.
+
+        Waiting for the future, or for one that follows from it, takes the place of `wait()`.
+
+        Example:
+            >>> def program(rank):
+            ...     work = dist.all_reduce(sim.tensor([rank + 1.0]), async_op=True)
+            ...     mean = work.get_future().then(lambda summed: summed.value()[0] / 2)
+            ...     return mean.wait().item()
+            >>> sim.run(program, 2).results
+            [1.5, 1.5]
+        """
+        call, outputs = self._started.call, self._started.outputs
+        return in_background(
+            lambda: self.wait() and outputs,
+            f"returned without waiting for the future of the {call.op} that it started at "
+            f"{call.line}. Keep the future, and call its wait().",
+        )
 
     def source_rank(self) -> int:
         """Return the rank that sent the message of a receive that has finished."""

@@ -24,7 +24,7 @@ from simulators.engine.ranks import RankTable
 from simulators.engine.rendezvous import PostedCall
 from simulators.engine.waiting import PollingLoop
 from simulators.engine.watchdog import Watchdog
-from simulators.errors import InvalidOperation
+from simulators.errors import InvalidOperation, SimulatorError
 from simulators.faults.base import Fault
 from simulators.faults.injection import Injection
 from simulators.network.topology import Topology
@@ -247,6 +247,9 @@ class Engine:
         ranks, rank = self.ranks, posted.call.rank
         if posted.call.buffered:  # its rank will never ask after it
             del ranks.async_calls[rank][posted.call.index]
+            receive = ranks.async_calls[rank].get(posted.call.reply_call)
+            if receive and not receive.finished and isinstance(posted.reply, SimulatorError):
+                self._matcher.fail([receive], posted.reply)
         if posted.expiry:
             posted.expiry.cancel()
         if posted.is_watched:

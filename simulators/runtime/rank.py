@@ -1,6 +1,7 @@
 """One rank: a greenlet that runs the user's function, and parks whenever it needs the engine."""
 
 import contextvars
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from simulators.runtime.host_state import HostState
 from simulators.runtime.interrupts import OutOfTime, Unwind
 from simulators.runtime.rank_clock import RankClock
 from simulators.runtime.rank_faults import RankFaults
+from simulators.runtime.tasks import TaskScheduler
 from simulators.tensors import devices, graph, memory
 from simulators.tensors.ops import random
 from simulators.tensors.storage import warn_of_early_read
@@ -48,13 +50,24 @@ class Rank(RankClock):
         self.moved: tuple[float, float] | None = None  # see `protocol.Wakeup`
         self._being_filled: dict[int, CallBuffers] = {}  # by the id of an async call's output
         self._program, self._on_result = program, context.on_result.get()
-        self.greenlet = greenlet(self._main, host.hub)
-        self.program = self.greenlet  # the one whose stack has the user's code
+        self._tasks: TaskScheduler | None = None
+        self.greenlet = self.program = greenlet(self._main, host.hub)
         self.greenlet.gr_context = contextvars.copy_context()
+
+    @property
+    def tasks(self) -> TaskScheduler:
+        """The scheduler of its background tasks. Most ranks never need one."""
+        if self._tasks is None:
+            self._tasks = TaskScheduler(self, self._fresh_context)
+        return self._tasks
 
     # Calls.
 
     def call(self, call: Call, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Reply:
+        if self._tasks:  # the call blocks only the task that makes it, and not the rank
+            call.blocking = False
+            self.start(call, inputs, outputs)
+            return self.wait(self.open_calls[call.index], None, line=call.line)
         buffers = self._open(call, inputs, outputs)
         return self._ask(call, buffers)
 
@@ -89,7 +102,7 @@ class Rank(RankClock):
     def wait_for_any(self, calls: tuple[int, ...]) -> Reply:
         """Park until one of these async calls can be waited for at once, and return its index."""
         self._end_op_span()
-        return self._park(Wait(self.rank, self.now, calls[0], self.line(), None, any_of=calls))
+        return self.park(Wait(self.rank, self.now, calls[0], self.line(), None, any_of=calls))
 
     def poll(self, buffers: CallBuffers, cancels: bool = False) -> Reply:
         """Ask the engine whether an async call has finished."""
@@ -99,10 +112,13 @@ class Rank(RankClock):
     def abort(self, error: BaseException) -> None:
         """End the run with this error, which the program cannot catch."""
         self.error, self.line_at_fault = error, self.line()
-        self._park(Exit(self.rank, self.now, error))
+        self.park(Exit(self.rank, self.now, error))
 
     def synchronize(self) -> None:
         for buffers in list(self.open_calls.values()):
+            call = buffers.call
+            if call.is_rpc or call.is_storage or call.index not in self.open_calls:
+                continue  # it is none of the GPU's, or a task has waited for it in the meantime
             if self.wait(buffers, None, may_give_up=True) == NOT_YET:
                 self.warn(
                     EarlySynchronize,
@@ -135,7 +151,14 @@ class Rank(RankClock):
         """Park until the engine replies. If the call has finished, fill its outputs or raise."""
         if self._op_span:
             self._end_op_span()
-        reply = self._park(request)
+        if self._tasks and not isinstance(request, Call):
+            reply, self.moved = self._tasks.wait(request, buffers.call)
+            if buffers.call.index not in self.open_calls:  # another task has waited for it too
+                if buffers.error:
+                    raise buffers.error.fresh()
+                return reply
+        else:
+            reply = self.park(request)
         if self.moved:
             self.contention.note_transfer(*self.moved, buffers.busy_before)
         if self._faults:  # it may wake up frozen
@@ -151,9 +174,10 @@ class Rank(RankClock):
         if isinstance(error := buffers.error or reply, SimulatorError):
             buffers.error = error
             buffers.poison(error)
-            for other in self.open_calls.values():  # whoever recovers from this may abandon them
-                other.waited |= other.call.group == call.group
+            self._may_abandon_calls_on(call.group)
             raise error.fresh()
+        if call.kind == "abort":
+            self._may_abandon_calls_on(call.group)
         if was_changed:
             buffers.error = WorkError(
                 f"Rank {self.rank} changed a buffer of the {call.op} that it started at "
@@ -166,6 +190,11 @@ class Rank(RankClock):
         buffers.write_result()
         buffers.reply = reply
         return reply
+
+    def _may_abandon_calls_on(self, group: int) -> None:
+        """Whoever recovers from an error on a group need not wait for its other calls there."""
+        for other in self.open_calls.values():
+            other.waited |= other.call.group == group
 
     # What it notes for the end of the run.
 
@@ -190,6 +219,10 @@ class Rank(RankClock):
             if self._faults:  # it may crash or be frozen from the start
                 self._advance_under_faults(self._faults, 0, on_gpu=False)
             result = self._program(self.rank)
+            if self.dist.background:  # as Python joins the thread that writes a checkpoint
+                self.dist.background.wait()
+            if self._tasks:
+                self._tasks.check_all_have_ended()
             self._check_all_were_waited_for()
             self.result = result
         except (Unwind, OutOfTime, KeyboardInterrupt):  # these stop the run from outside
@@ -197,6 +230,8 @@ class Rank(RankClock):
         except BaseException as raised:
             self.error = raised if self.error is None else self.error  # the wall timeout's stays
         finally:
+            if self._tasks:
+                self._tasks.close()
             self._end_op_span()
         self.host.outbox.append(Exit(self.rank, self.now, self.error))
 
@@ -208,6 +243,7 @@ class Rank(RankClock):
         graph.grad_enabled.set(True)
         graph.pack_hook.set(None)
         memory.role_of_new.set(memory.Role.UNKNOWN)
+        self._fresh_context = contextvars.copy_context()
 
     def _check_all_were_waited_for(self) -> None:
         if forgotten := [each.call for each in self.open_calls.values() if not each.waited]:
@@ -230,6 +266,11 @@ class StartedCall:
         self._rank, self.call = rank, buffers.call
         self._buffers: CallBuffers | None = buffers
         self._reply: Reply = None
+        self._outputs = [weakref.ref(target.value) for target in buffers.targets]
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [output() for output in self._outputs]
 
     @property
     def source(self) -> int | None:

@@ -48,6 +48,8 @@ class RankClock:
         self.rank, self.host, self._faults = rank, host, faults
         self.now = 0.0
         self.hub = host.hub  # the greenlet to which it switches when it parks
+        self.program = host.hub  # the one whose stack has the user's code, once there is one
+        self.task_line: str | None = None  # where that was started, if it is a background task
         self.woken_at = 0.0  # the engine's time. No request can be made for an earlier one.
         self.halted = False
         self.phase: str | None = None
@@ -59,7 +61,7 @@ class RankClock:
         self._op_span: OpSpan | None = None
 
     def line(self, frame: FrameType | None = None) -> str:
-        return self.host.lines.of_frame(frame or sys._getframe(1))
+        return self.host.lines.of_frame(frame or sys._getframe(1), self.task_line)
 
     @cached_property
     def memory(self) -> RankMemory:
@@ -152,13 +154,13 @@ class RankClock:
     def pause(self) -> None:
         """Let the other ranks catch up with this one's time."""
         now = self.now
-        self._park(Pause(self.rank, max(now, self.woken_at)))
+        self.park(Pause(self.rank, max(now, self.woken_at)))
         self.now = now
 
     def stand_aside(self) -> None:
         """Do nothing until no other rank can go on."""
         self._end_op_span()
-        self._park(Pause(self.rank, self.now, stands_aside=True))
+        self.park(Pause(self.rank, self.now, stands_aside=True))
 
     def move_to(self, time: float) -> None:
         """Set the clock, with no work done. It goes back where a rank has several streams."""
@@ -200,7 +202,7 @@ class RankClock:
             failure.took_effect(self.now)
             raise failure.fault.error(self.line())
 
-    def _park(self, request: Call | Wait | Poll | Pause | Exit) -> Reply:
+    def park(self, request: Call | Wait | Poll | Pause | Exit) -> Reply:
         """Leave a request for the engine, and switch to the host until the reply has come."""
         self.host.outbox.append(request)
         self._charges = 0

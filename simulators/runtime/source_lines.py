@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from functools import cache
 from traceback import walk_stack, walk_tb
 from types import FrameType, TracebackType
 
@@ -22,14 +23,18 @@ class SourceLines:
         self, sources: dict[str, str], cells: Cells | None = None, skips_libraries: bool = False
     ) -> None:
         self._sources, self._cells, self._skips_libraries = sources, cells or {}, skips_libraries
+        self._is_ours = cache(is_simulators_file)  # it is asked for each frame of each call
         self._names: dict[tuple[str, int], str] = {}
 
-    def of_frame(self, frame: FrameType) -> str:
+    def of_frame(self, frame: FrameType, default: str | None = None) -> str:
         """Return the innermost line, from this frame outwards, that is not the simulator's."""
         if self._skips_libraries:
             return self._users_line(frame)
-        while is_simulators_file(filename := frame.f_code.co_filename) and frame.f_back:
-            frame = frame.f_back
+        is_ours = self._is_ours
+        while is_ours(filename := frame.f_code.co_filename) and (outer := frame.f_back):
+            frame = outer
+        if default and is_ours(filename):
+            return default
         return self._names.get((filename, frame.f_lineno)) or self.name(filename, frame.f_lineno)
 
     def to_blame(self, stack: FrameType | TracebackType | None) -> str:

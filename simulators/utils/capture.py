@@ -27,6 +27,7 @@ class TapedCall:
     def __init__(self, call: Call, steps: list[Any]) -> None:
         self.call, self.source, self._steps = replace(call, storage="meta"), call.peer, steps
         self.rest = [getattr(self.call, each.name) for each in fields(call)[3:]]  # after its time
+        self.outputs: list[Any] = []
         self._is_awaited = False
 
     def wait(self, limit: float | None) -> bool:

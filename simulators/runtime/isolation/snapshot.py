@@ -100,7 +100,7 @@ class ObjectSnapshot:
         if kind is np.ndarray and _is_private(value):
             keep(_undo_array, value, _sample(value))
         elif issubclass(kind, Tensor):
-            return [value._storage.array]
+            return list(value._storage.parts) if value._storage.kind else [value._storage.array]
         elif is_cached_function(value) and is_users_cache(value, self._is_users):
             keep(_undo_cache, value, value.cache_info())
         elif kind is FunctionType and self._is_users(value.__globals__.get("__name__")):
