@@ -166,6 +166,21 @@ def test_a_program_catches_a_crash_as_it_would_on_a_cluster():
     assert sim.pytorch.run(program, 3, faults=[faults.Crash(1, at=0.5)]).results == [2, None, 2]
 
 
+def test_an_abort_reaches_the_other_members():
+    def program(rank):
+        dist.init_process_group("gloo")
+        group = dist.new_group([0, 1])
+        if rank == 0:
+            group.abort()
+        else:
+            with pytest.raises(RuntimeError, match="Rank 0 aborted the group"):
+                dist.all_reduce(torch.ones(1), group=group)
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert sim.pytorch.run(program, 2).results == [2, 2]
+
+
 def spin():
     while True:
         pass
