@@ -97,12 +97,8 @@ class SparseSum:
 
     def __init__(self, x: Tensor, counts: list[int], gathers: list[Any]) -> None:
         self.outputs, self._counts, self._gathers = [x], counts, gathers
+        self.call: Any = gathers[-1].call if gathers else None  # a blocking call has no handles
         self._padded: Tensor | None = parts(x)[0]
-
-    @property
-    def call(self) -> Any:
-        """The call that finishes last."""
-        return self._gathers[-1].call
 
     def wait(self, limit: float | None) -> bool:
         """Block until both have finished, or for `limit` seconds each. Return whether they have."""

@@ -16,6 +16,7 @@ from simulators.parallel.graph_check import GraphCheck
 from simulators.parallel.replicas import Group, flattened, global_rank, in_buckets, unflattened
 from simulators.parallel.sync_state import BackwardRecord, ForwardRecord, SyncState, is_scheduled
 from simulators.tensors.sparse.creation import sparse_coo_tensor
+from simulators.tensors.sparse.tensor import STRIDED
 from simulators.tensors.tensor import Tensor
 from simulators.utils.pytree import tensors_in
 from simulators.warnings import RefusedByPyTorch
@@ -254,7 +255,7 @@ def _checked(finish: Any, buffer: Tensor) -> Finish:
             got = f"shape {mean.shape}" if isinstance(mean, Tensor) else type(mean).__name__
             raise InvalidOperation(
                 "The function that a communication hook returns must give the averaged bucket, a "
-                f"tensor of shape {shape} in the bucket's layout, not {got}."
+                f"{'dense' if layout is STRIDED else 'sparse'} tensor of shape {shape}, not {got}."
             )
         return mean
 

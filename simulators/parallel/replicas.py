@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from simulators import dist, nn, phrases
-from simulators.errors import CollectiveMismatch, InvalidOperation
+from simulators.errors import CollectiveMismatch, InvalidOperation, NotSupported
 from simulators.parallel.pieces import is_shard, piece_of
 from simulators.tensors.ops.joining import cat
+from simulators.tensors.sparse.tensor import SparseTensor
 from simulators.tensors.tensor import Tensor, check_tensor
 
 Group = dist.ProcessGroup | None
@@ -52,6 +53,11 @@ def unflattened(flat: Tensor, like: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def broadcast_together(tensors: Sequence[Tensor], group: Group, cap: float, name: str) -> None:
     """Give every member the values of the first, in few calls."""
+    if any(isinstance(x, SparseTensor) for x in tensors):
+        raise NotSupported(
+            "A sparse buffer cannot be broadcast. Build it alike on every rank, and keep it in a "
+            "plain attribute of the module."
+        )
     for indices in in_buckets(tensors, cap):
         # Through .data, since an earlier forward may have saved a buffer for its backward.
         members = [tensors[index].data for index in indices]

@@ -48,6 +48,16 @@ def _to(op: Any, x: Tensor, *targets: Any, **options: Any) -> Tensor:
     return with_parts(x, moved, *[part.to(moved.device, copy=True) for part in indices])
 
 
+@rule("copy_")
+def _copy_(_: Any, x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+    if not isinstance(src, Tensor) or src.layout is not x.layout:
+        raise NotSupported("copy_ cannot change a layout. Call to_dense() or to_sparse() first.")
+    if src.shape != x.shape:
+        message = f"A sparse tensor of shape {src.shape} cannot be copied into shape {x.shape}."
+        raise ShapeMismatch(x.shape, src.shape, message=message)
+    return replace(x, src.to(x.device, x.dtype, copy=True))
+
+
 @rule("zeros_like")
 def _zeros_like(_: Any, x: Tensor, **options: Any) -> Tensor:
     values = parts(x)[0]
