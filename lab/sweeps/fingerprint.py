@@ -22,7 +22,14 @@ from typing import Any, Self
 import numpy as np
 
 from lab.sweeps import bytecode
-from lab.sweeps.released import ADDED_FIELDS, RENAMED_ATTRIBUTES, released_function, released_name
+from lab.sweeps.released import (
+    ADDED_ATTRIBUTES,
+    ADDED_FIELDS,
+    RENAMED_ATTRIBUTES,
+    released_closure,
+    released_function,
+    released_name,
+)
 from simulators import Tensor, Topology
 from simulators.code_origin import is_users_file
 from simulators.hardware import GPU, nominal
@@ -179,7 +186,7 @@ class Fingerprinter:
         code, module = function.__code__, function.__globals__.get("__name__")
         if not self._is_users(module):  # it may be a decorator's wrapper around the user's
             name = released_name(str(module), code.co_qualname)
-            return "function", *name, *_contents(function.__closure__ or ())
+            return "function", *name, *_contents(released_closure(function))
         for imported in bytecode.imports(code):
             _import_if_users(imported)
         scan = CodeScan(self._root)
@@ -227,10 +234,13 @@ def _pickled_parts(value: Any) -> tuple[Any, ...]:
         arguments = arguments[: -len(added)]
     if type(state) is dict:
         renamed = RENAMED_ATTRIBUTES.get(type(value), {})
+        bases = type(value).__mro__
+        usual = {k: v for base in bases for k, v in ADDED_ATTRIBUTES.get(base, {}).items()}
         state = {
             renamed.get(name, name): item
             for name, item in state.items()
             if not isinstance(getattr(type(value), str(name), None), cached_property)
+            if not (name in usual and item is usual[name])
         } or None
     return make, arguments, state, list(items or ()), list(pairs or ())
 

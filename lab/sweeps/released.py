@@ -7,7 +7,7 @@ which its function uses. These tables let that code be renamed and grow, with no
 from types import FunctionType
 from typing import Any
 
-from simulators import Topology
+from simulators import Topology, nn
 from simulators.asynchrony import DistributedOptimizer
 from simulators.trace.record import FaultRow, Record, TransferSpec
 
@@ -30,16 +30,35 @@ ADDED_FIELDS: dict[type, tuple[str, ...]] = {
 }
 """Later fields that follow from the others, and are left out. In a tuple they must be the last."""
 
-_ADDED_WRAPPERS = {"simulators.tensors.autocast:_converting.<locals>.converting"}
+ADDED_ATTRIBUTES: dict[type, dict[str, Any]] = {nn.Embedding: {"sparse": False}}
+"""Later attributes, which are left out while they have the value that means what it did before."""
+
+_ADDED_WRAPPERS = {
+    "simulators.tensors.autocast:_converting.<locals>.converting",
+    "simulators.tensors.tensor:overridable.<locals>.dispatching",
+}
+
+_ADDED_CELLS = {"simulators.tensors.tensor:public.<locals>.checked": "takes_list"}
 
 
 def released_function(function: FunctionType) -> Any:
-    """Return a function without a decorator that it has been given since."""
-    name = f"{function.__globals__.get('__name__')}:{function.__code__.co_qualname}"
-    return vars(function)["__wrapped__"] if name in _ADDED_WRAPPERS else function
+    """Return a function without the decorators that it has been given since."""
+    while isinstance(function, FunctionType) and _full_name(function) in _ADDED_WRAPPERS:
+        function = vars(function)["__wrapped__"]
+    return function
+
+
+def released_closure(function: FunctionType) -> tuple[Any, ...]:
+    """Return the cells of a function's closure, without one that it has gained since."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return tuple(cell for name, cell in cells if name != _ADDED_CELLS.get(_full_name(function)))
 
 
 def released_name(module: str, name: str) -> tuple[str, str]:
     """Return the module and the name by which fingerprints know a class or a function."""
     module, _, name = _RENAMED.get(full_name := f"{module}:{name}", full_name).partition(":")
     return module, name
+
+
+def _full_name(function: FunctionType) -> str:
+    return f"{function.__globals__.get('__name__')}:{function.__code__.co_qualname}"

@@ -27,3 +27,9 @@ def test_the_librarys_objects_keep_their_fingerprints():
         if fingerprint([eval(expression, {"sim": sim, "lab": lab})]) != released:
             changed.append(expression)
     assert changed == []
+
+
+def test_a_later_attribute_counts_once_it_is_set():
+    table = sim.nn.Embedding(2, 2)
+    dense, table.sparse = fingerprint(table), True
+    assert fingerprint(table) != dense
