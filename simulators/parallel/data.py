@@ -9,6 +9,7 @@ from typing import Any
 from simulators import context, nn
 from simulators.autograd.modes import is_grad_enabled
 from simulators.errors import InvalidOperation, NoGradient
+from simulators.futures import Future
 from simulators.parallel.comm_hooks import Finish, GradBucket
 from simulators.parallel.reducer import Reducer
 from simulators.parallel.replicas import Group, broadcast_together, check_same_structure
@@ -33,7 +34,7 @@ class DistributedDataParallel(nn.Module):
       its share of the examples times the world size.
     - An `nn.Embedding(sparse=True)` has a bucket to itself, and only its touched rows are sent.
 
-    Unlike PyTorch's, it has no `join()`, and a communication hook returns a function.
+    Unlike PyTorch's, it has no `join()`.
 
     Args:
         module: The model, which is then the attribute `module`.
@@ -171,14 +172,16 @@ class DistributedDataParallel(nn.Module):
         finally:
             sync.required, sync.in_no_sync = before
 
-    def register_comm_hook(self, state: Any, hook: Callable[[Any, GradBucket], Finish]) -> None:
+    def register_comm_hook(
+        self, state: Any, hook: Callable[[Any, GradBucket], Finish | Future]
+    ) -> None:
         """Change how each bucket of gradients is averaged.
 
         Args:
             state: The hook's first argument, such as a process group or None.
             hook: One of `parallel.comm_hooks`, or your own `hook(state, bucket)`. It starts its
-                communication and returns a function, where PyTorch's returns a `Future`. That
-                function is called when backward has ended, and must wait and return the flat mean.
+                communication and returns a `Future` of the flat mean, as in PyTorch. Or it returns
+                a function, which is called when backward has ended, and must wait and return that.
 
         Example:
             >>> def step(rank):

@@ -11,6 +11,7 @@ from simulators import context, dist
 from simulators.autograd.engine import current_backward
 from simulators.autograd.hooks import Handle, register_post_accumulate_grad_hook
 from simulators.errors import InvalidOperation, NoGradient
+from simulators.futures import Future
 from simulators.parallel.comm_hooks import Finish, GradBucket, allreduce_hook
 from simulators.parallel.graph_check import GraphCheck
 from simulators.parallel.replicas import Group, flattened, global_rank, in_buckets, unflattened
@@ -51,7 +52,7 @@ class Reducer:
         self._sparse = {i for i, parameter in enumerate(self.parameters) if id(parameter) in known}
         self.buckets = in_buckets(self.parameters, cap, alone=self._sparse)
         self.group, self.allow_unused = group, find_unused or static_graph
-        self.hook: Callable[[GradBucket], Finish] = partial(allreduce_hook, group)
+        self.hook: Callable[[GradBucket], Finish | Future] = partial(allreduce_hook, group)
         self.sync = SyncState()
         self._check = GraphCheck(self.names, self.parameters, find_unused, static_graph)
         self._shows_views = shows_views  # `gradient_as_bucket_view`
@@ -246,7 +247,8 @@ def _on_gradient(reference: Callable[[], Reducer | None], index: int, _: Tensor)
 
 
 def _checked(finish: Any, buffer: Tensor) -> Finish:
-    """Wrap the function that a hook has returned in checks, since a user may have written it."""
+    """Wrap what a hook has returned in checks, since a user may have written it."""
+    finish = finish.wait if isinstance(finish, Future) else finish
     shape, layout = buffer.shape, buffer.layout
 
     def checked() -> Tensor:
@@ -254,14 +256,14 @@ def _checked(finish: Any, buffer: Tensor) -> Finish:
         if not isinstance(mean, Tensor) or (mean.shape, mean.layout) != (shape, layout):
             got = f"shape {mean.shape}" if isinstance(mean, Tensor) else type(mean).__name__
             raise InvalidOperation(
-                "The function that a communication hook returns must give the averaged bucket, a "
+                "What a communication hook returns must give the averaged bucket, a "
                 f"{'dense' if layout is STRIDED else 'sparse'} tensor of shape {shape}, not {got}."
             )
         return mean
 
     if not callable(finish):
         raise TypeError(
-            "A communication hook must return a function that waits and gives the averaged "
+            "A communication hook must return a function or a Future that gives the averaged "
             f"bucket, such as `lambda: bucket.buffer()`, not {type(finish).__name__}."
         )
     return checked

@@ -263,9 +263,16 @@ def test_data_parallel_gradients_are_one_devices(ranks, options):
     parallel.check_gradients(lambda rank: accumulated(rank, **options), ranks)
 
 
+def with_a_future(_, bucket):
+    """A hook as it is written for PyTorch."""
+    summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return summed.then(lambda done: done.value()[0].div_(dist.get_world_size()))
+
+
 @pytest.mark.parametrize(
     "hook",
     [
+        (None, with_a_future),
         (None, comm_hooks.fp16_compress_hook),
         (None, comm_hooks.int8_compress_hook),
         (comm_hooks.TopKState(fraction=1), comm_hooks.topk_compress_hook),
