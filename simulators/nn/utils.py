@@ -1,6 +1,7 @@
 """Clipping and flattening all of a model's parameters at once. These work on "meta" too."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from simulators import context
 from simulators.autograd.modes import no_grad
@@ -48,7 +49,9 @@ def get_total_norm(
     With `error_if_nonfinite`, a norm that is infinite or NaN raises `InvalidOperation`.
     """
     tensors = _listed(tensors)
-    norms = [x.norm(norm_type) for x in tensors]
+    norms: list[Any] = [x.norm(norm_type) for x in tensors]
+    if len({getattr(x, "device_mesh", None) for x in norms}) > 1:  # DTensors need a common mesh
+        norms = [x.full_tensor() if hasattr(x, "device_mesh") else x for x in norms]
     total = stack(norms).norm(norm_type) if norms else zeros(())
     if error_if_nonfinite and not total.is_meta and not total.isfinite():
         raise InvalidOperation(

@@ -16,8 +16,8 @@ else:
 
 MESHES = (4,), (2, 2)
 SAME_PLACEMENTS = {
-    "mm", "bmm", "dot", "add", "mul", "div", "where", "in place", "plus one", "scaled", "reciprocal",
-    "tanh", "gelu", "sum", "sum of rows", "sum kept", "softmax", "T", "permute", "unsqueeze",
+    "mm", "bmm", "dot", "add", "mul", "div", "where", "in place", "plus one", "scaled", "tanh",
+    "reciprocal", "gelu", "sum", "sum of rows", "sum kept", "softmax", "T", "permute", "unsqueeze",
 }  # fmt: skip
 """The cases whose results have PyTorch's placements, from any that cut evenly on one mesh axis."""
 

@@ -37,8 +37,8 @@ def calls(run):
 
 @pytest.mark.parametrize(
     "mesh_shape",
-    [(1,), (2,), (3,), (5,), (8,), (2, 2)]
-    + [pytest.param(shape, marks=slow) for shape in [(3, 2), (1, 3), (2, 1), (2, 2, 2)]],
+    [(1,), (2,), (3,), (5,), (8,)]
+    + [pytest.param(shape, marks=slow) for shape in [(2, 2), (3, 2), (1, 3), (2, 1), (2, 2, 2)]],
 )
 def test_every_redistribution_gives_the_right_block(mesh_shape):
     whole = values((5, 3), 0)
@@ -213,6 +213,16 @@ def test_training_agrees_with_one_device(make_optimizer):
         np.testing.assert_allclose(got.numpy(), wanted.numpy(), 1e-5)
 
 
+def test_clipping_takes_dtensors_and_plain_tensors_together():
+    def program(mesh):
+        spread, plain = distribute_tensor(sim.ones(9), mesh, [S0]), sim.ones(16)
+        spread.grad, plain.grad = spread.clone(), plain.clone()
+        norm = nn.utils.clip_grad_norm_([spread, plain], 1)
+        return norm.item(), spread.grad.sum().item(), plain.grad.sum().item()
+
+    assert on_mesh((2,), program).results[1] == pytest.approx((5, 9 / 5, 16 / 5))
+
+
 def test_shapes_alone_give_the_same_time_traffic_and_memory():
     runs = [on_mesh((2, 2), lambda m: len(trained_on(m)), device=d) for d in ("cpu", "meta")]
     real, meta = ((run.time, run.pairs, run.peak_memory) for run in runs)
@@ -336,6 +346,7 @@ NOT_SUPPORTED, INVALID = errors.NotSupported, errors.InvalidOperation
         (lambda x, m: (x.requires_grad_() * 2).backward(sim.ones(4, 4)), INVALID, "DTensor too"),
         (lambda x, m: x.requires_grad_().mul_(2), INVALID, "A leaf"),
         (lambda x, m: (x.requires_grad_() * 2).T.mul_(2), NOT_SUPPORTED, "A view"),
+        (lambda x, m: x.requires_grad_().redistribute(m, [S0]).mul_(2), INVALID, "A leaf"),
         (changes_the_base_of_a_view, NOT_SUPPORTED, "Take the view again"),
         (changes_what_backward_needs, INVALID, "changed in place"),
         (lambda x, m: setattr(sim.ones(4, 4), "data", x), INVALID, "Tensor into a DTensor"),

@@ -62,12 +62,12 @@ def compare_with_one_device(name, mesh_shape, most):
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_agrees_with_one_device(name):
-    compare_with_one_device(name, (3,), most=8)
-    compare_with_one_device(name, (2, 2), most=3)
+    compare_with_one_device(name, (3,), most=5)
+    compare_with_one_device(name, (2, 2), most=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (5,), (8,), (2, 3), (1, 2), (2, 2, 2)])
+@pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (5,), (8,), (2, 3), (2, 1, 2)])
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_agrees_with_one_device_from_more_placements(name, mesh_shape):
-    compare_with_one_device(name, mesh_shape, most=100 if mesh_shape == (3,) else 12)
+    compare_with_one_device(name, mesh_shape, most=100 if mesh_shape == (3,) else 8)

@@ -94,9 +94,16 @@ def choose(axes: OpAxes, operands: Sequence[ShardingSpec], in_place: bool = Fals
             if _is_even(axes, (*wanted, result)):
                 yield Choice(wanted, result, needed != [x.placements for x in operands])
 
-    def price(choice: Choice) -> float:
-        pairs = zip(operands, choice.operands, strict=True)
-        return round(sum(_price(step) for x, new in pairs for step in plan(x, new.placements)), 9)
+    def price(choice: Choice) -> tuple[bool, float]:
+        pairs = list(zip(operands, choice.operands, strict=True))
+        # To gather a shard only to make it partial leaves more to do later, so it is a last resort.
+        is_wasteful = any(
+            old.is_shard() and new.is_partial()
+            for x, y in pairs
+            for old, new in zip(x.placements, y.placements, strict=True)
+        )
+        steps = [step for x, y in pairs for step in plan(x, y.placements)]
+        return is_wasteful, round(sum(map(_price, steps)), 9)
 
     # Mesh axes that already fit are left alone if they can be, which keeps the search small.
     likely = [fitting[:1] or others for fitting, others in zip(as_they_are, offers, strict=True)]

@@ -25,7 +25,7 @@ from simulators.parallel.dtensor.placements import (
 from simulators.parallel.dtensor.plans import check_reachable
 from simulators.parallel.mesh import DeviceMesh
 from simulators.tensors import shapes
-from simulators.tensors.graph import track
+from simulators.tensors.graph import mark_as_view, track
 from simulators.tensors.special import SpecialTensor
 from simulators.tensors.tensor import Tensor, check_tensor
 
@@ -184,6 +184,8 @@ class DTensor(SpecialTensor):
 
         result = wrapped(block_as(self, new), mesh, old.placed(new))
         track("redistribute", result, (self, rule))
+        if result._local is self._local:
+            mark_as_view(result, self)
         return result
 
     def is_contiguous(self) -> bool:
@@ -267,7 +269,8 @@ def wrapped(local: Tensor, mesh: DeviceMesh, how: ShardingSpec) -> DTensor:
 def block_as(x: Tensor, placements: Placements) -> Tensor:
     """Return this rank's block of `x` under these placements, outside the autograd graph."""
     storage = as_gradient(x)._storage
-    return moves.moved(storage.parts[0], *storage.form, placements)
+    mesh, how = storage.form
+    return moves.moved(storage.parts[0], mesh, how, placements)
 
 
 def as_gradient(g: Tensor) -> DTensor:

@@ -52,7 +52,7 @@ def _item(op: Any, x: DTensor) -> Any:
 @DTensor._rule("update")
 def _step(op: Any, kernel: Any, targets: Sequence[Tensor], inputs: Any, work: Any) -> None:
     """Run an optimizer's kernel on the blocks, once the gradient lies as its parameter does."""
-    operands = on_one_mesh("The optimizer's step", [*targets, *inputs])
+    operands = on_one_mesh("An update in place", [*targets, *inputs])
     param = operands[0]
     for x in operands:
         check_alike(param, x, "An optimizer's state", any_dtype=True)

@@ -65,7 +65,7 @@ def _prepared(
         if isinstance(value, Tensor):
             places.append(place)
             tensors.append(value)
-        elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        elif isinstance(value, list | tuple) or getattr(value, "shape", None):
             raise mixed(name)
     operands = on_one_mesh(name, tensors)
 
