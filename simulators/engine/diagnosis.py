@@ -19,7 +19,7 @@ from simulators.units import show_seconds
 
 FEW = 8  # up to this many ranks on one line of code, each one's peer is named
 LONGER_TIMEOUT = "If that is only slow and not stuck, give it a longer timeout=."
-ON_SERVING = "A rank serves RPCs only while it waits, and has a worker thread free."
+ON_SERVING = "A rank serves RPCs only while it waits, and only if a worker thread is free."
 
 
 def missing_ranks(posted: PostedCall, record: Record) -> tuple[int, ...]:
