@@ -80,7 +80,8 @@ def _product(rank: int, of_x: Any, of_w: Any, of_y: Any) -> None:
     mesh = init_device_mesh("cpu", (4,))
     x = distribute_tensor(sim.empty(TOKENS, WIDTH), mesh, [of_x], src_data_rank=None)
     w = distribute_tensor(sim.empty(WIDTH, WIDTH), mesh, [of_w], src_data_rank=None)
-    (x @ w).redistribute(mesh, [of_y])
+    y: Any = x @ w
+    y.redistribute(mesh, [of_y])
 
 
 def _collectives(run: sim.Run) -> list[str]:
@@ -125,7 +126,8 @@ def _mlp(rank: int, placements: Any) -> list[float]:
         distribute_tensor(sim.empty(shape), mesh, placed, src_data_rank=None)
         for shape, placed in zip(shapes, placements, strict=True)
     ]
-    (F.gelu(x @ w1) @ w2).redistribute(mesh, x.placements)
+    y: Any = F.gelu(x @ w1) @ w2
+    y.redistribute(mesh, x.placements)
     return [tensor.to_local().numel() / tensor.numel() for tensor in tensors]
 
 
