@@ -19,6 +19,7 @@ SLOW_LESSONS = (
     "19-experts-and-long-context.ipynb",
     "20-sharded-tensors.ipynb",
     "21-rpc-and-sharded-embeddings.ipynb",
+    "22-finding-hidden-bugs.ipynb",
 )
 
 

@@ -34,6 +34,7 @@ from simulators import (
 from simulators import einops_backend as _einops_backend
 from simulators.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from simulators.backends.transports import list_backends
+from simulators.bugs import find_bugs
 from simulators.collectives.estimates import estimate
 from simulators.context import compute, now, record, span
 from simulators.hardware import GPU
@@ -230,7 +231,7 @@ from simulators.utils.capture import capture
 from simulators.utils.fusion import fuse
 
 __all__ = [
-    "run", "Run", "load_run", "list_backends",
+    "run", "Run", "load_run", "list_backends", "find_bugs",
     "now", "compute", "record", "span",
     "Topology", "GPU", "estimate",
     "amp", "asynchrony", "autograd", "calibration", "collectives", "cuda", "dist", "errors",

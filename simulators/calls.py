@@ -85,6 +85,11 @@ class Call:
         return self.like_mpi or self.is_rpc
 
     @property
+    def family(self) -> str:
+        """What `faults.OnCall` counts it as."""
+        return "shrink_group" if self.op == "shrink_group" else self.kind
+
+    @property
     def title(self) -> str:
         """What an error calls it. A rank waits for a listening receive only for want of another."""
         if self.is_rpc:

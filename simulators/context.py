@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from numbers import Real
 from types import FrameType
-from typing import Any, Protocol, SupportsFloat
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from simulators import units
 from simulators.buffers import Buffer
@@ -18,6 +18,12 @@ from simulators.errors import InProcessError, SimulatorWarning
 from simulators.warnings.log import Judge
 
 RECOMPUTATION = "recomputation"  # forward inside backward, which the trace counts as backward
+
+
+class Probing(NamedTuple):
+    """The value of `probing`, with the folder for `runtime/journal.py` if files are to be kept."""
+
+    journal: str | None = None
 
 
 class AsyncCall(Protocol):
@@ -146,9 +152,19 @@ batch_progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar(
 """If set, work that consists of many runs calls `batch_progress(task, done, total)` before each of
 them, and once more with a total of 0, however it ends."""
 
-on_result: ContextVar[Callable[[Any], None] | None] = ContextVar("on_result", default=None)
-"""If set, a run in this process calls `on_result(call_buffers)` on a rank whenever one of its
-calls has succeeded. That is how the fault injector compares the values of two runs."""
+probing: ContextVar[Probing | None] = ContextVar("probing", default=None)
+"""If set, a run also writes down a `trace.probe.Probe`, from which two runs can be compared."""
+
+
+@contextmanager
+def in_batch() -> Iterator[Callable[[str, int, int], None]]:
+    """Give a block of many runs the function to tell its progress to. The runs tell of none."""
+    report, token = batch_progress.get() or (lambda *_: None), progress.set(None)
+    try:
+        yield report
+    finally:
+        progress.reset(token)
+        report("", 0, 0)
 
 
 def current(caller: str) -> RunningRank:

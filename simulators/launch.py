@@ -145,6 +145,7 @@ def prepare(
         injections=inject(faults, RunInfo(world_size, topology, seed)),
         checksums=bool(checksums),
         op_costs=op_costs,
+        probing=context.probing.get(),
         has_storage=topology.storage is not None,
     )
     return Launch(program, args, settings, topology)

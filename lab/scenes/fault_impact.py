@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from lab.scenes.experiment import Ending, ObservedRun
 from lab.scenes.fates import fates, has_returned
 from lab.scenes.faults import corrupted, fired_faults
-from lab.scenes.results import difference, shown
 from lab.scenes.schema.runs import SpreadScene
 from simulators import Run, phrases
+from simulators.bugs.results import difference, shown
 from simulators.trace.record import CallRow, FaultAction
 from simulators.trace.traffic import Traffic
 from simulators.units import show_seconds, show_size

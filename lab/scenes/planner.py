@@ -5,11 +5,11 @@ from string import Template
 
 from lab.scenes.appearance import IDLE, PREDICTION_PARTS
 from lab.scenes.comparison import MFU, TableDesign, comparison, show_mfu
-from lab.scenes.experiment import topology_code
 from lab.scenes.schema import Scene
 from lab.scenes.schema.tools import ComparisonRow, FigureColumn
 from lab.scenes.timeline import timeline
 from simulators import phrases
+from simulators.bugs.code import topology_code
 from simulators.planning import Layout, Prediction, Ranking, Transformer
 from simulators.planning.presets import PRESETS
 from simulators.units import show_seconds

@@ -1,7 +1,6 @@
 """Choose a model and a cluster, and see what each way of dividing the work would cost."""
 
 from collections.abc import Iterator
-from contextvars import copy_context
 from typing import Any
 
 import ipywidgets
@@ -96,12 +95,9 @@ class StrategyComparison(ComparisonView, ControlledView):
 
     def _simulate(self) -> Scene:
         workload = Workload(**{name: control.value for name, control in self.controls.items()})
-        quietly = copy_context()
-        quietly.run(context.progress.set, None)  # or each run would add a bar of its own
         try:
-            rows = [
-                quietly.run(outcome, name, workload) for name in self._strategies_with_progress()
-            ]
+            with context.in_batch():
+                rows = [outcome(name, workload) for name in self._strategies_with_progress()]
         finally:
             self._bar("", 0, 0)
         is_first = "_scene" not in vars(self)

@@ -13,6 +13,7 @@ from simulators.hazards.nccl import warn_of_messages
 from simulators.runtime.report import HostReport, Overflows
 from simulators.trace.faults import rows_of, told
 from simulators.trace.overlaps import flattened
+from simulators.trace.probe import Probe
 from simulators.trace.record import Record, Stuck
 from simulators.trace.run import Run
 from simulators.warnings import ChangedCopy, UnfinishedFault
@@ -38,6 +39,7 @@ def drive(backend: Backend, launch: Launch, record: Record) -> Run:
     fold = launch.fold
     if fold:
         record.representatives, record.notes[str(fold)] = fold.representatives, None
+    record.probe = Probe() if settings.probing else None
     engine = Engine(backend, topology, len(ranks), record, settings.injections, fold)
     progress = Progress(engine, record, len(fold.simulated if fold else ranks))
     try:

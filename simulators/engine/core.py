@@ -52,7 +52,7 @@ class Engine:
         injections: Sequence[Injection[Fault]] = (),
         fold: Fold | None = None,
     ) -> None:
-        self._host = host
+        self._host, self._probe = host, record.probe
         self.clock = clock = Clock()
         self.ranks = RankTable(fold.simulated if fold else range(world_size), clock, record)
         parts = clock, host, topology, world_size, record, self._on_finish
@@ -121,8 +121,10 @@ class Engine:
     def _resume(self) -> None:
         """Have the host run the ranks that are ready, and schedule what they ask for."""
         ready, self.ranks.ready = self.ranks.ready, []
-        at = self.clock.at
-        for request in self._host.resume(ready):
+        at, requests = self.clock.at, self._host.resume(ready)
+        if self._probe:
+            self._probe.entries += requests
+        for request in requests:
             match request:
                 case Call():
                     at(request.time, Priority.REQUEST, self._on_call, request, request.rank)

@@ -12,6 +12,7 @@ from simulators.calls import Call
 from simulators.collectives.timing import CollectiveSchedule
 from simulators.engine.message_triggers import FaultSite
 from simulators.errors import SimulatorError
+from simulators.trace.probe import Observation
 from simulators.trace.record import Sample
 
 
@@ -80,7 +81,7 @@ class Exit(NamedTuple):
     error: BaseException | None
 
 
-Request = Call | Wait | Poll | WatchCall | Pause | TriggerFault | Exit
+Request = Call | Wait | Poll | WatchCall | Pause | TriggerFault | Exit | Observation
 
 
 class StoreReply(NamedTuple):

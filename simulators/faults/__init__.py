@@ -1,6 +1,6 @@
 """What can go wrong on a cluster, as data for `sim.run(..., faults=[...])`."""
 
-from simulators.faults.base import Fault, OnCall, OnMessage
+from simulators.faults.base import Fault, OnCall, OnFile, OnMessage
 from simulators.faults.links import CutLink, LinkFault, Partition, SlowLink
 from simulators.faults.messages import (
     BitFlip,
@@ -25,7 +25,7 @@ from simulators.faults.ranks import (
 )
 
 __all__ = [
-    "Fault", "RankFault", "LinkFault", "MessageFault", "OnCall", "OnMessage",
+    "Fault", "RankFault", "LinkFault", "MessageFault", "OnCall", "OnMessage", "OnFile",
     "Crash", "RandomCrashes", "Freeze", "Straggler", "Jitter",
     "OutOfMemory", "DeviceFailure", "KernelFailure", "CudaFailure",
     "SlowLink", "CutLink", "Partition",

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
@@ -78,16 +79,48 @@ class OnMessage(Trigger):
             raise SelfSend(self.src, message=message)
 
 
-Moment = units.Duration | OnCall | OnMessage
+@dataclass(frozen=True, repr=False)
+class OnFile(Trigger):
+    """The moment just before a rank opens, renames or removes a file, as a fault's `at=`.
+
+    Files take no simulated time, so no `at` in seconds could fall between two of them.
+
+    Attributes:
+        name: The file's name without its folder. It may have wildcards, as "*.json" does.
+        nth: Which use of such a file it is, counted from 0. Reading counts too.
+        rank: Whose uses count. The default is the rank that the fault is on, or else rank 0.
+
+    Example:
+        >>> import os
+        >>> def program(rank):
+        ...     for name in ("model", "optimizer"):
+        ...         sim.save({"step": 1}, name)
+        >>> run = sim.run(program, 1, faults=[faults.Crash(0, at=faults.OnFile("optimizer"))])
+        >>> os.path.exists("model"), os.path.exists("optimizer")
+        (True, False)
+    """
+
+    name: str = "*"
+    nth: int = 0
+    rank: int | None = None
+
+    def check(self, world: RunInfo) -> None:
+        """Raise an error if the name has a folder, or the run does not have the rank."""
+        if not isinstance(self.name, str) or os.path.basename(self.name) != self.name:
+            raise ValueError(f"{self} needs a file's name as text, without its folder.")
+        check_ranks(self, [self.rank], world)
+
+
+Moment = units.Duration | OnCall | OnMessage | OnFile
 
 
 @dataclass(frozen=True, repr=False)
 class Fault(CheckedArguments):
     """The base of all faults, which are the values that `sim.run` takes as `faults=`.
 
-    A fault starts at its argument `at`, which is a simulated time such as "3 ms", an `OnCall` or an
-    `OnMessage`. It comes before anything else of that instant. It lasts for its `duration` or,
-    without one, to the end of the run. The same faults and seed give the same run.
+    A fault starts at its argument `at`, which is a simulated time such as "3 ms", an `OnCall`, an
+    `OnMessage` or an `OnFile`. It comes before anything else of that instant. It lasts for its
+    `duration` or, without one, to the end of the run. The same faults and seed give the same run.
 
     A fault that names a rank or link which the run lacks is refused before any rank starts. If a
     run succeeds and one of its faults never fired, a warning gives the reason.
@@ -155,10 +188,11 @@ class Fault(CheckedArguments):
         return False
 
     @property
-    def trigger(self) -> float | OnCall | OnMessage:
+    def trigger(self) -> float | OnCall | OnMessage | OnFile:
         """What starts the fault: its `at`, in seconds if that is a time, or 0 if it has none."""
         at = getattr(self, "at", 0.0)
-        return at if isinstance(at, float | OnCall | OnMessage) else units.seconds(at, "at")
+        is_ready = isinstance(at, float | OnCall | OnMessage | OnFile)
+        return at if is_ready else units.seconds(at, "at")
 
     @property
     def lasts(self) -> float:

@@ -12,7 +12,7 @@ from random import Random
 from typing import Generic, TypeGuard, TypeVar
 
 from simulators.errors import SimulatorError
-from simulators.faults.base import Fault, OnCall, RunInfo
+from simulators.faults.base import Fault, OnCall, OnFile, RunInfo
 from simulators.faults.links import LinkFault, NetworkFault
 from simulators.faults.messages import MessageFault
 from simulators.faults.ranks import RankFault
@@ -62,8 +62,8 @@ class Injection(Generic[F_co]):
 
     @property
     def caller(self) -> int | None:
-        """The rank whose call starts the fault, if a call does."""
-        if not isinstance(trigger := self.fault.trigger, OnCall):
+        """The rank whose call or file starts the fault, if one does."""
+        if not isinstance(trigger := self.fault.trigger, OnCall | OnFile):
             return None
         if trigger.rank is not None:
             return trigger.rank

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import copy_context
 from dataclasses import fields
 from itertools import product
 from typing import Any
@@ -113,13 +112,8 @@ def search(
     check_types(model=model, topology=topology)
     top, gpus = positive(top, "top"), topology.world_size
     layouts = _possible(model, gpus, list(_candidates(model, topology, global_batch, choices)))
-    report = context.batch_progress.get() or (lambda *_: None)
-    quietly = copy_context()
-    quietly.run(context.progress.set, None)  # or each run would have a bar of its own
-    try:
-        return quietly.run(_rank, model, topology, layouts, top, report)
-    finally:
-        report("", 0, 0)
+    with context.in_batch() as report:
+        return _rank(model, topology, layouts, top, report)
 
 
 def _rank(

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -93,6 +94,13 @@ def _spawn(real: Any, *args: Any, **kwargs: Any) -> Any:
             "running on one. Run it with `collective-lab python script.py`."
         )
     return real(*args, **kwargs)
+
+
+@patching.around("torch:save")
+def _save(real: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(f, str | os.PathLike):  # which C++ opens, with no audit event
+        sys.audit("open", os.fspath(f), "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    return real(obj, f, *args, **kwargs)
 
 
 def _leave_rank() -> None:

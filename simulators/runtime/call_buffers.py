@@ -1,5 +1,6 @@
 """The values that go with a call. They stay on the host, out of the engine's sight."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,6 +60,13 @@ class CallBuffers:
         """Return whether the program has changed a buffer while the call was in flight."""
         watches, self.watches = self.watches, ()
         return any([has_changed() for has_changed in watches])  # noqa: C419 (each must be called)
+
+    def checksum(self) -> int:
+        """Return a checksum of the result. An RPC's message has numbers of its own, and gets 0."""
+        if self.result is None or self.call.is_rpc:
+            return 0
+        size = sum(target.size for target in self.targets) if self.targets else None
+        return zlib.crc32(moved(self.result[:size], "cpu").tobytes())
 
     def set_result(self, result: Any) -> None:
         """Take a result that was worked out with NumPy, whatever the call's device."""

@@ -1,7 +1,7 @@
 """Noting which files the ranks read and write, so that `hazards.files` can look for races.
 
 Python's audit events tell of every file that Python opens, for whichever library. Compiled code,
-such as that of `torch.save`, raises none. For its writes, the log keeps the turns in which the
+such as that of `safetensors`, raises none. For its writes, the log keeps the turns in which the
 process wrote anything at all, to be compared with the time of a file that is read.
 """
 
@@ -94,6 +94,7 @@ class FileLog:
 @cache
 def _listen() -> None:
     """Python cannot take a hook away again, so there is one for all runs."""
+    vars(_on_audit_event)["__cantrace__"] = True  # a rank may park in it, and others be debugged
     sys.addaudithook(_on_audit_event)
 
 

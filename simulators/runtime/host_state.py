@@ -9,6 +9,7 @@ from greenlet import getcurrent, greenlet
 
 from simulators.calls import SharedDistState
 from simulators.engine.protocol import Request
+from simulators.faults.ranks import RankFault
 from simulators.op_costs.figures import assumption_for
 from simulators.op_costs.kernels import KernelTimes
 from simulators.op_costs.work import Work, flops_of
@@ -41,6 +42,12 @@ class HostState:
         """What `dist` knows of the run."""
         settings = self.settings
         return SharedDistState(settings.gpus_per_node, settings.has_storage, settings.is_folded)
+
+    @cached_property
+    def keeps_in_step(self) -> bool:
+        """Whether no rank may run ahead, lest it come to a real file before one that was late."""
+        faults = (each.fault for each in self.settings.injections)
+        return any(isinstance(f, RankFault) and f.freezes and not f.hangs for f in faults)
 
     @property
     def is_measured(self) -> bool:

@@ -16,7 +16,7 @@ from simulators import units
 from simulators.code_origin import is_users_file
 from simulators.engine.protocol import Exit, Request, Wakeup
 from simulators.errors import SimulatorError, SimulatorWarning, Timeout
-from simulators.runtime import error_hints
+from simulators.runtime import error_hints, journal
 from simulators.runtime.call_buffers import CallBuffers
 from simulators.runtime.file_log import FileLog
 from simulators.runtime.gpu_memory import CycleCollector
@@ -148,8 +148,10 @@ class LocalRanks:
         """Commit what a rank's group has written in the background, or return why that failed."""
         write = self.ranks[rank].dist.background
         assert write
+        probing = self._state.settings.probing
         try:
-            write.commit()
+            with journal.keeping(probing and probing.journal):
+                write.commit()
         except SimulatorError as error:
             return error
         return None

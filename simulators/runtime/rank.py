@@ -1,6 +1,8 @@
 """One rank: a greenlet that runs the user's function, and parks whenever it needs the engine."""
 
 import contextvars
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from simulators.calls import Call, DistState
 from simulators.engine.protocol import NOT_YET, Exit, Poll, Reply, TriggerFault, Wait
 from simulators.errors import InProcessError, SimulatorError, SimulatorWarning, WorkError
 from simulators.hazards.ordering import Point
+from simulators.runtime import journal
 from simulators.runtime.call_buffers import CallBuffers
 from simulators.runtime.host_state import HostState
 from simulators.runtime.interrupts import OutOfTime, Unwind
@@ -22,6 +25,7 @@ from simulators.runtime.tasks import TaskScheduler
 from simulators.tensors import devices, graph, memory
 from simulators.tensors.ops import random
 from simulators.tensors.storage import warn_of_early_read
+from simulators.trace.probe import FaultPlace, FileUse, ResultDigest
 from simulators.warnings import EarlySynchronize
 from simulators.warnings.log import Judge
 
@@ -49,10 +53,11 @@ class Rank(RankClock):
         self.idle_from: float | None = None  # see `protocol.Wait`
         self.moved: tuple[float, float] | None = None  # see `protocol.Wakeup`
         self._being_filled: dict[int, CallBuffers] = {}  # by the id of an async call's output
-        self._program, self._on_result = program, context.on_result.get()
+        self._program, self._probing = program, host.settings.probing
         self._tasks: TaskScheduler | None = None
         self.greenlet = self.program = greenlet(self._main, host.hub)
-        self.greenlet.gr_context = contextvars.copy_context()
+        with journal.keeping(self._probing and self._probing.journal):
+            self.greenlet.gr_context = contextvars.copy_context()
 
     @property
     def tasks(self) -> TaskScheduler:
@@ -138,8 +143,7 @@ class Rank(RankClock):
                     warn_of_early_read(earlier.title)
         if self._faults:  # the call may set a fault off, and so be put off or never made
             self._end_op_span()
-            for injection in self._faults.triggered_by(call):
-                self.host.outbox.append(TriggerFault(injection.number, self.now))
+            self._set_faults_off(self._faults, call)
             self._advance_under_faults(self._faults, 0, on_gpu=True)
             call.time = self.now
         buffers = self.open_calls[call.index] = CallBuffers(call, inputs, outputs)
@@ -185,11 +189,17 @@ class Rank(RankClock):
                 "belongs to the call: wait first, or give each call a buffer of its own."
             )
             raise buffers.error.fresh()
-        if self._on_result:
-            self._on_result(buffers)
+        if self._probing:
+            self.host.outbox.append(ResultDigest(self.rank, call.index, buffers.checksum()))
         buffers.write_result()
         buffers.reply = reply
         return reply
+
+    def _set_faults_off(self, faults: RankFaults, event: Call | FileUse) -> None:
+        for injection in faults.triggered_by(event):
+            self.host.outbox.append(TriggerFault(injection.number, self.now))
+            if self._probing:
+                self.host.outbox.append(FaultPlace(repr(injection.given), event))
 
     def _may_abandon_calls_on(self, group: int) -> None:
         """Whoever recovers from an error on a group need not wait for its other calls there."""
@@ -207,6 +217,15 @@ class Rank(RankClock):
             self.host.warnings.note(category, line, self.rank, judge, note)
 
     def note_file_access(self, path: str, is_write: bool) -> None:
+        if self._faults or self._probing:
+            line = self.host.lines.to_blame(sys._getframe())
+            use = FileUse(self.rank, self.now, os.path.basename(path), is_write, line)
+            if self._faults and self._faults.wait_for_a_file:
+                self._end_op_span()
+                self._set_faults_off(self._faults, use)
+                self._advance_under_faults(self._faults, 0, on_gpu=False)
+            if self._probing:
+                self.host.outbox.append(use._replace(time=self.now))
         dist, pending = self.dist, frozenset(self.open_calls)
         point = Point(self.rank, self.now, dist.calls_made, pending, dist.has_initialized)
         self.host.files.note(point, path, is_write)

@@ -86,6 +86,8 @@ class RankClock:
         finally:
             if counts:
                 self._write_span("compute", name, start, line, self.phase)
+        if self.host.keeps_in_step:
+            self.pause()
 
     @cached_property
     def launches(self) -> LaunchQueue:
@@ -194,7 +196,9 @@ class RankClock:
             failure = faults.kernel_failure(start, end) if on_gpu else None
             self.now = max(engine_time, failure.start if failure else end)
             is_halted = self.now >= faults.halts_at
-            if not is_halted and (self.now == engine_time or not faults.wait_for_others):
+            # After a freeze it lets the others go first, so that it is late for the real files too.
+            must_wait = faults.wait_for_others or faults.has_thawed(engine_time, self.now)
+            if not is_halted and (self.now == engine_time or not must_wait):
                 break
             engine_time = self.now
             self.pause()  # a rank that is halted is never woken

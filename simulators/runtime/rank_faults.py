@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
 from simulators.calls import Call
-from simulators.faults.base import Fault, OnCall
+from simulators.faults.base import Fault, OnCall, OnFile
 from simulators.faults.injection import Injection, is_of
 from simulators.faults.ranks import RankFault
+from simulators.trace.probe import FileUse
 
 
 class RankFaults:
@@ -18,6 +20,7 @@ class RankFaults:
             each for each in injections if is_of(each, RankFault) and each.fault.rank == rank
         ]
         self._triggered_here = [each for each in injections if each.caller == rank]
+        self.wait_for_a_file = any(type(e.fault.trigger) is OnFile for e in self._triggered_here)
         self._slowdowns = {each: math.inf for each in self._own if each.fault.freezes}
         self._breaking = [each for each in self._own if each.fault.breaks]
         self._memory_left: dict[Injection[RankFault], float] = {}
@@ -49,18 +52,21 @@ class RankFaults:
         stopping = (each for each in self._own if each.fault.kills or each.fault.freezes)
         return min((each.start for each in stopping if each.end == math.inf), default=math.inf)
 
-    def triggered_by(self, call: Call) -> Iterator[Injection[Fault]]:
-        """Count a call that the rank is about to make, and yield the faults that it sets off."""
+    def triggered_by(self, event: Call | FileUse) -> Iterator[Injection[Fault]]:
+        """Count a call or a file that the rank is about to use, and yield what that sets off."""
         for injection in self._triggered_here:
             trigger = injection.fault.trigger
-            assert isinstance(trigger, OnCall)
-            is_own_kind = call.kind == "new_group" and not call.op.startswith("new_")
-            if trigger.op in (None, call.op if is_own_kind else call.kind):
+            assert isinstance(trigger, OnCall | OnFile)
+            if _counts(trigger, event):
                 injection.seen += 1
                 if injection.seen == trigger.nth + 1:
                     if injection in self._own:  # other ranks hear of it from the engine
-                        injection.start = call.time
+                        injection.start = event.time
                     yield injection
+
+    def has_thawed(self, start: float, end: float) -> bool:
+        """Return whether a freeze has ended after `start` and by `end`."""
+        return any(each.fault.freezes and start < each.end <= end for each in self._own)
 
     def draw_slowdowns(self) -> None:
         """Ask each fault how much it slows the stretch of compute that is beginning."""
@@ -107,3 +113,9 @@ class RankFaults:
                     injection.took_effect(now)
                 least = min(least, left)
         return least
+
+
+def _counts(trigger: OnCall | OnFile, event: Call | FileUse) -> bool:
+    if isinstance(event, FileUse):
+        return isinstance(trigger, OnFile) and fnmatchcase(event.name, trigger.name)
+    return isinstance(trigger, OnCall) and trigger.op in (None, event.family)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from simulators.context import Probing
 from simulators.faults.base import Fault
 from simulators.faults.injection import Injection
 from simulators.hardware import GPU
@@ -28,3 +29,4 @@ class RunSettings:
     process_per_rank: bool = False  # as for PyTorch and mpi4py, whose ranks need no isolation
     has_storage: bool = False
     is_folded: bool = False
+    probing: Probing | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simulators import phrases
-from simulators.faults.base import Fault, OnCall, OnMessage
+from simulators.faults.base import Fault, OnCall, OnFile, OnMessage
 from simulators.faults.injection import Injection
 from simulators.faults.links import LinkFault, NetworkFault, Partition
 from simulators.faults.messages import MessageFault
@@ -129,6 +129,10 @@ def _never_fired(injection: Injection[Fault], until: float) -> FaultRow:
         reason = f"rank {trigger.src} made {sent} to rank {trigger.dst}{unfit}"
     elif isinstance(trigger, OnCall):
         reason = f"rank {injection.caller} made {phrases.counted(injection.seen, 'such call')}"
+    elif isinstance(trigger, OnFile):
+        reason = (
+            f"rank {injection.caller} used such a file {phrases.counted(injection.seen, 'time')}"
+        )
     else:
         reason = f"the run ended at {show_seconds(until)}"
     ranks, kind = _ranks(given) if given is injection.fault else [], type(given).__name__

@@ -14,6 +14,7 @@ from simulators.collectives.plan import Plan, Round
 from simulators.collectives.timing import CollectiveSchedule, vertices_of
 from simulators.network.topology import Topology
 from simulators.tensors.memory import CATEGORIES
+from simulators.trace.probe import Probe
 
 MEMORY_POINTS = 1000
 
@@ -242,6 +243,7 @@ class Record:
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set: see `Run.notes`
     op_costs: str = "roofline"  # as given to `sim.run`
     representatives: list[int] = field(default_factory=list)  # of each rank, if the run is folded
+    probe: Probe | None = None
 
     def class_sizes(self) -> Callable[[int], int]:
         """Return a function that says for how many ranks the rows of a simulated rank stand."""

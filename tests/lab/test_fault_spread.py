@@ -10,7 +10,7 @@ import pytest
 
 import lab
 import simulators as sim
-from lab.scenes.results import difference, shown
+from simulators.bugs.results import difference, shown
 from simulators import dist, nn, parallel
 
 

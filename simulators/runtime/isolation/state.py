@@ -112,8 +112,7 @@ class Isolation:
 
         # What is changed in place in spite of all that is found at the end. A listener of the
         # user's changes the user's objects too, and has every right to.
-        listeners = filter(None, (context.progress.get(), context.on_result.get()))
-        is_heard = any(map(_is_the_users, listeners))
+        is_heard = (listener := context.progress.get()) is not None and _is_the_users(listener)
         self._snapshot = None
         if alone and not is_heard:
             self._snapshot = ObjectSnapshot(users, self.copies.uncopied, scan.is_users)

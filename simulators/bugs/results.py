@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from simulators import Tensor, dist, nn
+from simulators import dist, nn
 from simulators.errors import SimulatorError
+from simulators.tensors.special import SpecialTensor
+from simulators.tensors.tensor import Tensor
 
 DIGITS, MOST_DIGITS = 4, 17  # the last digits differ from CPU to CPU, so they show only if needed
 MOST_ELEMENTS, MOST_LETTERS, MOST_DEPTH = 4, 80, 50
@@ -23,7 +25,11 @@ class ShortRepr(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
         """Show a tensor or an array by its first few elements."""
         if not isinstance(plain := _plain(x), np.ndarray):
-            return plain if isinstance(x, Tensor) else super().repr1(plain, level)
+            return (
+                plain
+                if isinstance(x, Tensor) and isinstance(plain, str)
+                else super().repr1(plain, level)
+            )
         texts = [_number(element) for element in plain.flat[:MOST_ELEMENTS]]
         rest = f", … of {plain.size:,}" if plain.size > MOST_ELEMENTS else ""
         return f"[{', '.join(texts)}{rest}]" if plain.ndim else texts[0]
@@ -48,12 +54,12 @@ def shown(result: Any) -> str:
     return text if len(text) <= MOST_LETTERS else f"{text[: MOST_LETTERS - 1]}…"
 
 
-def difference(healthy: Any, faulty: Any) -> str | None:
+def difference(healthy: Any, faulty: Any, ignores_rounding: bool = False) -> str | None:
     """Describe the first place at which two results differ, or return None. NaN equals NaN."""
     for before, after in zip_longest(_leaves(healthy, {}), _leaves(faulty, {})):
         if before is None or after is None or before[0] != after[0]:
             return "it has other parts"
-        if change := _change(before[1], after[1]):
+        if change := _change(before[1], after[1], ignores_rounding):
             index, words = change
             place = before[0] + index
             if not place and shown(healthy) != shown(faulty):
@@ -62,7 +68,7 @@ def difference(healthy: Any, faulty: Any) -> str | None:
     return None
 
 
-def _change(old: Any, new: Any) -> tuple[str, str] | None:
+def _change(old: Any, new: Any, ignores_rounding: bool) -> tuple[str, str] | None:
     """Return the index of the first element that differs, and its two values in words."""
     if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray)):
         is_same = type(old) is type(new) and old == new
@@ -71,6 +77,8 @@ def _change(old: Any, new: Any) -> tuple[str, str] | None:
         return "", f"{new.dtype} {new.shape}, not {old.dtype} {old.shape}"
     if not len(changed := np.argwhere((old != new) & ((old == old) | (new == new)))):
         return None
+    if ignores_rounding and _differ_by_rounding(old, new):
+        return None
     index = tuple(changed[0].tolist())
     digits = DIGITS
     while digits < MOST_DIGITS and _number(old[index], digits) == _number(new[index], digits):
@@ -78,6 +86,16 @@ def _change(old: Any, new: Any) -> tuple[str, str] | None:
     words = f"{_number(new[index], digits)}, not {_number(old[index], digits)}"
     more = f"; {len(changed):,} of {old.size:,} differ" if len(changed) > 1 else ""
     return str(list(index)) if index else "", words + more
+
+
+def _differ_by_rounding(old: Any, new: Any) -> bool:
+    """Return whether two arrays of floats are as near as sums in another order would leave them."""
+    if old.dtype.kind in "biuSU":
+        return False
+    precision = {2: 1e-2, 4: 1e-5}.get(old.real.itemsize, 1e-11)
+    old, new = old.astype(complex), new.astype(complex)
+    scale = np.abs(old[np.isfinite(old)]).max(initial=0)
+    return np.allclose(new, old, rtol=0, atol=precision * scale, equal_nan=True)
 
 
 def _leaves(value: Any, seen: dict[int, Any], place: str = "", depth: int = 0) -> Iterator[Leaf]:
@@ -118,6 +136,10 @@ def _parts(value: Any) -> list[Leaf]:
 
 def _plain(value: Any) -> Any:
     """Turn tensors and floats into NumPy arrays, so that all are compared and shown alike."""
+    if isinstance(value, SpecialTensor):
+        return value._storage.parts
+    if hasattr(type(value), "__torch_function__") and not value.is_meta:  # its pickle has addresses
+        return np.asarray(value.detach().to_dense().tolist())
     if isinstance(value, Tensor):
         try:
             return value.detach().numpy()
