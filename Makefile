@@ -45,7 +45,7 @@ clients: peers
 		$(BIN)/python -m pip install --quiet --no-deps --target .venv/triton triton==3.9.0
 
 bench: peers
-	for name in accuracy speed tensors parallel planning asynchrony rpc backends pytorch sweeps lessons_and_views; do \
+	for name in accuracy speed tensors parallel planning asynchrony rpc bugs backends pytorch sweeps lessons_and_views; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 
