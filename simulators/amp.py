@@ -150,6 +150,10 @@ _STATE = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth
 
 def _has_overflowed(gradient: Tensor) -> Tensor:
     """A GPU looks while it unscales, so this is charged for no traffic of its own."""
+    if hasattr(gradient, "full_tensor"):  # a DTensor, all of whose ranks must skip the same steps
+        overflowed: Any = (gradient * 0).sum().isnan().float()
+        flag: Tensor = overflowed.full_tensor()
+        return flag
     stored = gradient._values() if gradient.is_sparse else gradient
     return compute(lambda xp, x: ~xp.isfinite(x).all(), [stored], (), float32, nbytes=0)
 

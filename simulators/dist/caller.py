@@ -195,7 +195,8 @@ class Caller:
             )
         if group._run is not self.rank.dist.run:
             raise InProcessError(
-                f"{self} uses a group from another run. Call dist.new_group inside this program."
+                f"{self} uses a group from another run, or one that came in a message, as that of "
+                "a mesh or a DTensor can. Call dist.new_group on this rank, inside this program."
             )
         self.group, self.members, self.position = group._id, group._members, group._position
         self._timeout = group._timeout or self._timeout

@@ -12,7 +12,12 @@ from simulators.errors import InvalidOperation, NoGradient
 from simulators.futures import Future
 from simulators.parallel.comm_hooks import Finish, GradBucket
 from simulators.parallel.reducer import Reducer
-from simulators.parallel.replicas import Group, broadcast_together, check_same_structure
+from simulators.parallel.replicas import (
+    Group,
+    broadcast_together,
+    check_not_distributed,
+    check_same_structure,
+)
 from simulators.tensors.tensor import Tensor
 from simulators.warnings import ChangedAfterWrapping, RefusedByPyTorch
 
@@ -253,6 +258,7 @@ def _trained(module: Any, device_ids: Any) -> dict[str, Any]:
             "PyTorch refuses several device_ids, since a rank has one GPU. Pass [local_rank].",
         )
     if trained := {name: p for name, p in module.named_parameters() if p.requires_grad}:
+        check_not_distributed(trained)
         return trained
     raise NoGradient(
         message=f"No parameter of this {type(module).__name__} requires a gradient, so there is "

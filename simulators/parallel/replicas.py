@@ -9,6 +9,7 @@ import numpy as np
 
 from simulators import dist, nn, phrases
 from simulators.errors import CollectiveMismatch, InvalidOperation, NotSupported
+from simulators.parallel.dtensor.tensor import DTensor
 from simulators.parallel.pieces import is_shard, piece_of
 from simulators.tensors.ops.joining import cat
 from simulators.tensors.sparse.tensor import SparseTensor
@@ -68,11 +69,23 @@ def broadcast_together(tensors: Sequence[Tensor], group: Group, cap: float, name
         del flat, values  # or two buckets would be held at once
 
 
+def check_not_distributed(tensors: Mapping[str, Tensor]) -> None:
+    """Refuse DTensors, whose placements already say which ranks hold copies."""
+    for name, x in tensors.items():
+        if isinstance(x, DTensor):
+            raise NotSupported(
+                f"{name} is a DTensor, and DDP, FSDP and the checks of replicas take plain "
+                "tensors. For data parallelism, give its mesh an axis along which the batch is "
+                "Shard(0), and the parameters are Replicate() or a Shard."
+            )
+
+
 def check_same_structure(tensors: Mapping[str, Tensor], group: Group) -> None:
     """Raise `CollectiveMismatch` unless all members have the same names, shapes and dtypes.
 
     Flat buffers hide shapes, so different models could otherwise exchange nonsense.
     """
+    check_not_distributed(tensors)
     own = [_described(name, x) for name, x in tensors.items()]
     first = [own]
     dist.broadcast_object_list(first, group=group, group_src=0, name="model structure")

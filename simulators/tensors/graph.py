@@ -222,7 +222,7 @@ def views(name: str, x: Tensor, layouts: Sequence[TensorLayout], rule: Any) -> l
 
 
 def mark_as_view(result: Tensor, x: Tensor) -> Tensor:
-    """Note that a special tensor shares the memory of `x`, so that a tracked write is noticed."""
+    """Note that `result` shares a special tensor's memory, so that a tracked write is seen."""
     if grad_enabled.get() or not x.requires_grad:
         base = x if x._base is None else x._base
         result._base, result._base_node = base, base._node
@@ -230,11 +230,16 @@ def mark_as_view(result: Tensor, x: Tensor) -> Tensor:
 
 
 def check_writable(x: Tensor) -> None:
-    """Refuse a tracked write to a leaf that requires a gradient, or to a view of one."""
+    """Refuse a tracked write to a leaf or its view, or to a view of a special tensor."""
     if x._requires_grad or (x._base is not None and x._base._requires_grad):
         raise InvalidOperation(
             "A leaf that requires a gradient, such as a parameter, cannot be changed in place "
             "while gradients are tracked. Put the change under `with sim.no_grad():`."
+        )
+    if x._base is not None and (kind := x._base._storage.kind):
+        raise NotSupported(
+            f"A view of a {kind._noun} cannot be changed in place while gradients are tracked. "
+            "Write x = x + y for x += y, or clone() it first."
         )
 
 
@@ -273,7 +278,7 @@ def no_gradient(g: Tensor) -> Tensor:
 
 def _follow_base(x: Tensor, base: Tensor) -> None:
     """Point a view's gradient at the new node of its base, which has been changed in place."""
-    if kind := x._storage.kind:
+    if kind := base._storage.kind:
         raise NotSupported(
             f"This is a view of a {kind._noun} that has since been changed in place, so its "
             "gradient is lost. Take the view again, or write x = x + y for x += y."

@@ -603,6 +603,8 @@ class TensorMethods(_NamedLikeTypes):
         """Return a sparse tensor with all of its zeros written out, or a dense one as it is."""
     def to_sparse(self, sparse_dim: int | None = None) -> Tensor:
         """Return the tensor in the COO layout."""
+    def to_sparse_coo(self) -> Tensor:
+        """Return a tensor in the COO layout, as `to_sparse()` does."""
     def to_sparse_csr(self) -> Tensor:
         """Return a matrix in the CSR layout, which stores its entries row by row."""
     def to_sparse_csc(self) -> Tensor:
@@ -617,7 +619,7 @@ class TensorMethods(_NamedLikeTypes):
     def sparse_dim(self) -> int:
         """Return the number of leading axes that are stored as indices."""
     def dense_dim(self) -> int:
-        """Return the number of last axes that are stored whole, in each entry of a sparse tensor."""
+        """Return the number of last axes that are stored whole in each of the entries."""
     def _nnz(self) -> int:
         """Return the number of entries that a sparse tensor stores."""
     def values(self) -> Tensor:
@@ -629,7 +631,7 @@ class TensorMethods(_NamedLikeTypes):
     def _indices(self) -> Tensor:
         """Return the indices of a COO tensor as they are stored, even if it is not coalesced."""
     def crow_indices(self) -> Tensor:
-        """Return where each row of a CSR tensor begins among its entries, and where the last ends."""
+        """Return where each row of a CSR tensor begins among its entries, and the last ends."""
     def col_indices(self) -> Tensor:
         """Return the column of each entry of a CSR tensor."""
     def ccol_indices(self) -> Tensor:

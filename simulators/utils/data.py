@@ -173,7 +173,7 @@ class DataLoader(Generic[Example]):
     def __iter__(self) -> Iterator[Any]:
         if self.batch_size is None:
             examples = (self.dataset[index] for index in self.sampler)
-            return map(self.collate_fn, examples) if self.collate_fn else examples
+            return map(self.collate_fn or _with_tensors, examples)
         if self.batch_sampler is not None:
             return map(self._batch, self.batch_sampler)
         return map(self._batch, self._grouped(iter(self.sampler), self.batch_size))
@@ -186,6 +186,18 @@ class DataLoader(Generic[Example]):
         if type(self.dataset) is TensorDataset and self.collate_fn is None:
             return list(self.dataset[list(indices)])  # the same batch, with one op for each tensor
         return (self.collate_fn or default_collate)([self.dataset[index] for index in indices])
+
+
+def _with_tensors(example: Any) -> Any:
+    """Return an example that is not batched, with tensors in place of its arrays of numbers."""
+    if isinstance(example, np.ndarray | np.generic):
+        return example if example.dtype.kind in "OSU" else tensor(example)
+    if isinstance(example, Mapping):
+        return {key: _with_tensors(value) for key, value in example.items()}
+    if isinstance(example, tuple | list):
+        items = [_with_tensors(item) for item in example]
+        return example._make(items) if hasattr(example, "_make") else items
+    return example
 
 
 class _AllIndices:

@@ -18,6 +18,7 @@ __all__ = [
     "StaleOptimizer",
     "StaticGraph",
     "StepWithoutGradients",
+    "UnequalBlocks",
     "UnequalShuffles",
     "UngatheredParameter",
     "UnreducedGradient",
@@ -139,6 +140,14 @@ class StepWithoutGradients(SimulatorWarning):
 
     Call `backward()` before `step()`, with no `zero_grad()` between them, and check that the
     optimizer has this model's parameters.
+    """
+
+
+class UnequalBlocks(SimulatorWarning):
+    """The ranks of a mesh disagree on the whole shape, the dtype or the placements of a DTensor.
+
+    Each rank takes the others' blocks to be as large as its own, so a mean comes out wrong. If the
+    blocks differ in size, give `DTensor.from_local` the whole `shape=`.
     """
 
 

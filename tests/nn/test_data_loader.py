@@ -134,3 +134,12 @@ def test_a_samplers_mistakes_are_seen_through_a_loader(arguments, warning):
 def test_mistakes_are_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+def test_examples_that_are_not_batched_become_tensors_too():
+    [example] = DataLoader(
+        [{"pair": Pair(np.ones(2), np.str_("a")), "rest": (np.int32(3), 4)}], None
+    )
+    assert isinstance(example["pair"].left, sim.Tensor)
+    assert example["pair"].right == "a"
+    assert [type(x) for x in example["rest"]] == [sim.Tensor, int]

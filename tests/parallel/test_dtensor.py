@@ -12,6 +12,7 @@ import simulators as sim
 from simulators import dist, errors, faults, nn, optim, parallel
 from simulators.nn import functional as F
 from simulators.parallel import DTensor, Partial, Replicate, Shard, distribute_tensor
+from simulators.parallel.dtensor.plans import plan
 
 from .dtensor_cases import block, options, values
 
@@ -300,11 +301,94 @@ def test_run_check_compares_the_ranks():
     assert on_mesh((2,), program).results == [1, 1]
 
 
+@pytest.mark.parametrize("backend", ["simulated", pytest.param("tcp", marks=slow)])
+@pytest.mark.parametrize("make", [DTensor.from_local, distribute_tensor])
+def test_ranks_that_mean_different_tensors_are_warned(make, backend):
+    def program(mesh):
+        make(sim.ones(5 if dist.get_rank() == 2 else 4), mesh, [S0]).mean()
+
+    with pytest.warns(sim.warnings.UnequalBlocks, match="on rank 2: .* whole shape="):
+        on_mesh((3,), program, backend=backend)
+
+
+def test_other_meshes_and_private_tensors_may_differ():
+    def program(rank):
+        mesh = parallel.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))["tp"]
+        for size in [7] * rank + [rank // 2 + 1]:
+            DTensor.from_local(sim.ones(size), mesh, [S0])
+        DTensor.from_local(sim.ones(rank // 2 + 1), mesh, [S0])
+
+    assert sim.run(program, 4).warnings == []
+
+
+def test_a_cut_axis_of_size_one_can_be_squeezed_away():
+    def program(mesh):
+        x = distribute_tensor(sim.ones(5, requires_grad=True), mesh, [R])
+        w = distribute_tensor(sim.arange(5.0).view(1, 5), mesh, [S0])
+        F.linear(x, w).sum().backward()
+        return w.squeeze().full_tensor().tolist(), x.grad.full_tensor().tolist()
+
+    assert on_mesh((3,), program).results == [([0, 1, 2, 3, 4],) * 2] * 3
+
+
+def test_a_gathered_tensor_can_be_changed_in_place():
+    def program(mesh):
+        x = distribute_tensor(sim.ones(2, requires_grad=True), mesh, [S0])
+        x.full_tensor().mul_(3).sum().backward()
+        return x.to_local().item(), x.grad.to_local().item()
+
+    assert on_mesh((2,), program).results == [(1, 3)] * 2
+
+
+def test_all_ranks_skip_a_step_whose_gradient_overflowed_in_one_block():
+    def program(mesh):
+        w = nn.Parameter(distribute_tensor(sim.zeros(2), mesh, [S0]))
+        optimizer, scaler = optim.SGD([w], lr=1), sim.amp.GradScaler()
+        for x in [1.0, 1e38], [2.0, 3.0]:
+            optimizer.zero_grad()
+            scaler.scale((w * distribute_tensor(sim.tensor(x), mesh, [S0])).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return w.full_tensor().tolist(), scaler.get_scale()
+
+    assert on_mesh((3,), program).results == [([-2, -3], 2**15)] * 3
+
+
+def test_an_op_on_four_mesh_axes_plans_only_its_likely_choices():
+    def program(mesh):
+        cuts = [Shard(dim) for dim in range(4)]
+        x, y = (DTensor.from_local(sim.ones(3, 3, 3, 3), mesh, p) for p in (cuts, cuts[::-1]))
+        before = plan.cache_info().misses
+        x + y
+        return plan.cache_info().misses - before
+
+    assert on_mesh((2, 2, 2, 2), program, device="meta").results[0] < 200  # of 1,250
+
+
 def changes_the_base_of_a_view(x, mesh):
     y = x.requires_grad_() * 2
     view = y.T
     y.mul_(3)
     view.sum()
+
+
+def changes_the_base_of_a_block(x, mesh):
+    y = x.requires_grad_() * 2
+    local = y.to_local()
+    y.mul_(3)
+    local.sum()
+
+
+def adds_another_ranks_block(x, mesh):
+    everybodys = [None, None]
+    dist.all_gather_object(everybodys, x)
+    x + everybodys[1 - dist.get_rank()]
+
+
+def holding(x):
+    module = nn.Module()
+    module.weight = nn.Parameter(x)
+    return module
 
 
 def changes_what_backward_needs(x, mesh):
@@ -348,6 +432,31 @@ NOT_SUPPORTED, INVALID = errors.NotSupported, errors.InvalidOperation
         (lambda x, m: (x.requires_grad_() * 2).T.mul_(2), NOT_SUPPORTED, "A view"),
         (lambda x, m: x.requires_grad_().redistribute(m, [S0]).mul_(2), INVALID, "A leaf"),
         (changes_the_base_of_a_view, NOT_SUPPORTED, "Take the view again"),
+        (changes_the_base_of_a_block, NOT_SUPPORTED, "Take the view again"),
+        (lambda x, m: (x.requires_grad_() * 2).to_local().mul_(2), NOT_SUPPORTED, "A view"),
+        (lambda x, m: x.requires_grad_().to_local().T.mul_(2), INVALID, "A leaf"),
+        (
+            lambda x, m: (x.requires_grad_() * 2).redistribute().full_tensor().neg_(),
+            NOT_SUPPORTED,
+            "A view",
+        ),
+        (adds_another_ranks_block, INVALID, "only its sender's block"),
+        (
+            lambda x, m: pickle.loads(pickle.dumps(x)).full_tensor(),
+            errors.InProcessError,
+            "message",
+        ),
+        (lambda x, m: DTensor.from_local(sim.ones(2) > 0, m, [P]), errors.UnsupportedDType, "max"),
+        (
+            lambda x, m: parallel.DistributedDataParallel(holding(x), init_sync=False),
+            NOT_SUPPORTED,
+            "weight is a DTensor",
+        ),
+        (
+            lambda x, m: parallel.FullyShardedDataParallel(holding(x)),
+            NOT_SUPPORTED,
+            "weight is a DTensor",
+        ),
         (changes_what_backward_needs, INVALID, "changed in place"),
         (lambda x, m: setattr(sim.ones(4, 4), "data", x), INVALID, "Tensor into a DTensor"),
     ],

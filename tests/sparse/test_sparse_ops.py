@@ -60,6 +60,7 @@ dense.to_sparse(), dense.to_sparse(1), dense.T.to_sparse(), dense[0].to_sparse()
 *[x.to_sparse_csr() for x in (coo, csr, csc, none, dense, dense[:0])]
 *[x.to_sparse_csc() for x in (coo, csr, csc, none, dense, dense.long())]
 csr.to_sparse(), csc.to_sparse(), coo.to_sparse(), rows.to_sparse(1)
+csr.to_sparse_coo(), coo.to_sparse_coo(), dense.to_sparse_coo()
 coo.t(), coo.T, csr.t(), csc.mT, csr.transpose(1, 1), none.t(), cube.transpose(0, 1)
 cube.permute(1, 0, 3, 2)
 coo.sum(), csr.sum(), rows.sum(), none.sum(), coo.sum(0), coo.sum(1, True), csr.sum(0, True)

@@ -104,15 +104,22 @@ def plan(source: ShardingSpec, target: Placements) -> Steps:
             seen.add(here.placements)
             for step in _steps_from(here, target):
                 path = (*steps, step)
-                calls = sum(bool(s.collective) for s in path) + _calls_left(step.after, target)
+                calls = sum(bool(s.collective) for s in path) + fewest_calls(step.after, target)
                 cost = calls, sent + step.sent, len(path)
                 heapq.heappush(queue, (*cost, next(arrivals), step.after, path))
 
 
-def _calls_left(here: ShardingSpec, target: Placements) -> int:
-    """Return the fewest collectives that can lead to the target, which guides the search."""
-    axes = zip(here.placements, target, here.mesh_shape, strict=True)
-    return sum(ranks > 1 and old != new and not old.is_replicate() for old, new, ranks in axes)
+def fewest_calls(here: ShardingSpec, target: Placements) -> int:
+    """Return a lower bound on the collectives that lead to the target, which guides the search."""
+    calls = 0
+    made_or_undone: list[Placement] = []  # by the mesh axes so far
+    for old, new, ranks in zip(here.placements, target, here.mesh_shape, strict=True):
+        if ranks > 1 and old != new:
+            calls += not old.is_replicate()
+            made_or_undone += old, new
+        elif ranks > 1 and old.is_shard():
+            calls += old in made_or_undone  # it has to get out of their way
+    return calls
 
 
 def _steps_from(here: ShardingSpec, target: Placements) -> Iterator[RedistributionStep]:

@@ -6,6 +6,7 @@ Cutting `k` is another, and since the result has no `k`, it is `Partial`. Each a
 takes a strategy of its own, and the op takes the combination that its operands reach most cheaply.
 """
 
+import heapq
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from simulators.parallel.dtensor.placements import (
     ShardingSpec,
     sharding,
 )
-from simulators.parallel.dtensor.plans import RedistributionStep, plan
+from simulators.parallel.dtensor.plans import RedistributionStep, fewest_calls, plan
 from simulators.tensors.shapes import Shape
 
 # A rough price list in microseconds, close to PyTorch's so that both choose alike. It only ranks
@@ -94,20 +95,37 @@ def choose(axes: OpAxes, operands: Sequence[ShardingSpec], in_place: bool = Fals
             if _is_even(axes, (*wanted, result)):
                 yield Choice(wanted, result, needed != [x.placements for x in operands])
 
-    def price(choice: Choice) -> tuple[bool, float]:
-        pairs = list(zip(operands, choice.operands, strict=True))
+    # Mesh axes that already fit are left alone if they can be, which keeps the search small.
+    likely = [fitting[:1] or others for fitting, others in zip(as_they_are, offers, strict=True)]
+    return _cheapest([*choices(likely)] or [*choices(offers)], operands)
+
+
+def _cheapest(choices: list[Choice], operands: Sequence[ShardingSpec]) -> Choice | None:
+    """Return the first of the choices that the operands reach most cheaply.
+
+    A plan takes long to find, and a mesh of four axes has hundreds of choices. So this is branch
+    and bound: each choice waits in a heap at a price that it cannot beat, and the one at the top
+    has its next operand planned.
+    """
+    queue: list[tuple[bool, float, int, list[float], int]] = []
+    for number, choice in enumerate(choices):
+        moves = [(x, y.placements) for x, y in zip(operands, choice.operands, strict=True)]
         # To gather a shard only to make it partial leaves more to do later, so it is a last resort.
         is_wasteful = any(
             old.is_shard() and new.is_partial()
-            for x, y in pairs
-            for old, new in zip(x.placements, y.placements, strict=True)
+            for x, target in moves
+            for old, new in zip(x.placements, target, strict=True)
         )
-        steps = [step for x, y in pairs for step in plan(x, y.placements)]
-        return is_wasteful, round(sum(map(_price, steps)), 9)
-
-    # Mesh axes that already fit are left alone if they can be, which keeps the search small.
-    likely = [fitting[:1] or others for fitting, others in zip(as_they_are, offers, strict=True)]
-    return min([*choices(likely)] or choices(offers), key=price, default=None)
+        prices = [fewest_calls(*move) * (PER_CALL + PER_HOP) for move in moves]
+        heapq.heappush(queue, (is_wasteful, round(sum(prices), 9), number, prices, 0))
+    while queue:
+        is_wasteful, _, number, prices, planned = heapq.heappop(queue)
+        if planned == len(operands):
+            return choices[number]
+        steps = plan(operands[planned], choices[number].operands[planned].placements)
+        prices[planned] = sum(map(_price, steps))
+        heapq.heappush(queue, (is_wasteful, round(sum(prices), 9), number, prices, planned + 1))
+    return None
 
 
 def _strategies(axes: OpAxes, operands: Sequence[ShardingSpec]) -> Iterator[Strategy]:

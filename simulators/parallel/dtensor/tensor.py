@@ -5,14 +5,15 @@ from typing import Any
 
 from simulators import dist, units
 from simulators.errors import (
-    DTypeMismatch,
     InvalidOperation,
     InvalidRank,
     ShapeMismatch,
+    UnsupportedDType,
 )
 from simulators.nn.parameter import Parameter
-from simulators.parallel.dtensor import moves
+from simulators.parallel.dtensor import agreement, moves
 from simulators.parallel.dtensor.placements import (
+    LINEAR,
     REPLICATE,
     Placement,
     Placements,
@@ -102,7 +103,8 @@ class DTensor(SpecialTensor):
             placements: How the blocks make up the whole. The default is replicated.
             run_check: Whether to check that the ranks agree on the shape and the dtype, and to
                 broadcast the first rank's values where they are replicated.
-            shape: The whole shape. It is needed if the blocks differ in size.
+            shape: The whole shape. It is needed if the blocks differ in size, and without it the
+                run warns with `UnequalBlocks`.
             stride: Accepted as in PyTorch, and ignored.
             grad_placements: The placements in which `local_tensor` gets its gradient. The default
                 is `placements`, with `Replicate` for `Partial`.
@@ -119,8 +121,13 @@ class DTensor(SpecialTensor):
         of_gradient = _gradient_sharding(how, grad_placements).placements
         _check_block(local_tensor, mesh, how)
         local = local_tensor.detach()
+        if local.dtype == bool and any(placement in LINEAR for placement in how.placements):
+            message = "Bools cannot be the terms of a sum. Convert them, or use Partial('max')."
+            raise UnsupportedDType("bool", message=message)
         if run_check:
-            local = _agreed(local, mesh, how)
+            local = agreement.agreed(local, mesh, how)
+        else:
+            agreement.compare_later(local, mesh, how)
         result = wrapped(local, mesh, how)
         track("fromLocal", result, (local_tensor, lambda g: block_as(g, of_gradient)))
         return result
@@ -139,14 +146,18 @@ class DTensor(SpecialTensor):
             _check_block(g, mesh, how)
             return wrapped(g, mesh, how)
 
-        return track("toLocal", self._local.detach(), (self, rule))
+        return mark_as_view(track("toLocal", self._local.detach(), (self, rule)), self)
 
     def full_tensor(self, *, grad_placements: Given = None) -> Tensor:
         """Return the whole tensor on every rank, as a plain one. Every rank must call it.
 
         `grad_placements` is as in `to_local`.
         """
-        return self.redistribute().to_local(grad_placements=grad_placements)
+        whole = self.redistribute()
+        local = whole.to_local(grad_placements=grad_placements)
+        if whole._base is None:
+            local._base = None  # its memory is new, so a write to it changes no DTensor in use
+        return local
 
     def redistribute(
         self,
@@ -248,6 +259,7 @@ def distribute_tensor(
         raise InvalidRank(source, min(mesh.shape), message=message)
     how = sharding(tensor.shape, mesh.shape, checked(placements, mesh.ndim, tensor.ndim))
     local = tensor.detach()
+    agreement.compare_later(local, mesh, how)
     for axis, (placement, ranks) in enumerate(zip(how.placements, mesh.shape, strict=True)):
         if placement.is_partial("product"):
             raise InvalidOperation("A tensor has no unique factors. Use DTensor.from_local.")
@@ -288,6 +300,11 @@ def check_same_mesh(one: DeviceMesh, other: DeviceMesh, op: str) -> None:
             f"{op} works within one mesh, and has both {one!r} and {other!r}. To change meshes, "
             "take full_tensor() and distribute that."
         )
+    if one._rank != other._rank:
+        raise InvalidOperation(
+            f"{op} has the blocks of both rank {one._rank} and rank {other._rank}. A DTensor in a "
+            "message is only its sender's block. Send to_local() or full_tensor() instead."
+        )
 
 
 def _gradient_sharding(how: ShardingSpec, given: Given) -> ShardingSpec:
@@ -322,24 +339,3 @@ def _check_block(local: Tensor, mesh: DeviceMesh, how: ShardingSpec) -> None:
             message=f"Under {list(how.placements)}, rank {dist.get_rank()} holds a block of shape "
             f"{block} of the whole {how.shape}, and not {local.shape}. Shard cuts as chunk() does.",
         )
-
-
-def _agreed(local: Tensor, mesh: DeviceMesh, how: ShardingSpec) -> Tensor:
-    """Check that all ranks mean the same tensor, and make the replicas equal."""
-    for axis, placement in enumerate(how.placements):
-        heard: list[Any] = [None] * mesh.size(axis)
-        dist.all_gather_object(heard, (how.shape, local.dtype.name), group=mesh.get_group(axis))
-        for shape, dtype in heard:
-            if shape != how.shape:
-                raise ShapeMismatch(
-                    how.shape,
-                    shape,
-                    message=f"The ranks take the whole shape to be {how.shape} and {shape}. If "
-                    "their blocks differ in size, give from_local the whole shape=.",
-                )
-            if dtype != local.dtype.name:
-                message = f"The ranks' blocks have the dtypes {local.dtype} and {dtype}."
-                raise DTypeMismatch(local.dtype.name, dtype, message=message)
-        if placement.is_replicate():
-            local = moves.broadcast(local, mesh, axis, 0, "from_local")
-    return local

@@ -174,6 +174,12 @@ def in_layout(x: Tensor, layout: MemoryLayout) -> Tensor:
 
 
 @sparse_method
+def to_sparse_coo(x: Tensor) -> Tensor:
+    """Return a tensor in the COO layout, as `to_sparse()` does."""
+    return to_sparse(x)
+
+
+@sparse_method
 def to_sparse_csr(x: Tensor) -> Tensor:
     """Return a matrix in the CSR layout, which stores its entries row by row.
 

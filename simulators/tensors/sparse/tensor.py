@@ -155,7 +155,7 @@ def sparse_dim(x: Tensor) -> int:
 
 @sparse_method
 def dense_dim(x: Tensor) -> int:
-    """Return the number of last axes that are stored whole, in each entry of a sparse tensor."""
+    """Return the number of last axes that are stored whole in each of the entries."""
     return x.ndim if x.layout is STRIDED else parts(x)[0].ndim - 1
 
 
@@ -201,7 +201,7 @@ def _indices(x: Tensor) -> Tensor:
 
 @sparse_method
 def crow_indices(x: Tensor) -> Tensor:
-    """Return where each row of a CSR tensor begins among its entries, and where the last ends."""
+    """Return where each row of a CSR tensor begins among its entries, and the last ends."""
     return _part("crow_indices", x, 1, CSR)
 
 

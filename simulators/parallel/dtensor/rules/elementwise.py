@@ -97,11 +97,6 @@ def in_place(op: Any, x: Tensor, *others: Any, **options: Any) -> Tensor:
         local_op(*blocks_for(choice, operands))
         return x
     check_writable(x)
-    if x._base is not None:
-        raise NotSupported(
-            "A view of a DTensor cannot be changed in place while gradients are tracked. Write "
-            "x = x + y for x += y."
-        )
 
     def on_copies(*blocks: Tensor) -> Tensor:  # backward may need the values as they were
         return local_op(*[b.clone() if b._storage is x._local._storage else b for b in blocks])

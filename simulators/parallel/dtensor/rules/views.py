@@ -10,13 +10,13 @@ from simulators.parallel.dtensor.strategies import OpAxes, linear_in_all
 from simulators.parallel.dtensor.tensor import DTensor, wrapped
 from simulators.tensors import shapes
 from simulators.tensors.graph import mark_as_view, track
-from simulators.tensors.shapes import Shape
+from simulators.tensors.shapes import Dims, Shape
 from simulators.tensors.special import composed
 from simulators.tensors.tensor import Tensor
 
 ANY_PARTIAL = [(Partial(reduce_op),) * 2 for reduce_op in REDUCE_OPS]  # no value is changed
 
-DTensor._rule("t movedim swapaxes swapdims squeeze unsqueeze flatten unflatten")(composed)
+DTensor._rule("t movedim swapaxes swapdims unsqueeze flatten unflatten")(composed)
 DTensor._rule("view_as reshape_as")(composed)
 
 
@@ -71,6 +71,13 @@ def _reshape(op: Any, x: DTensor, *shape: Any) -> Tensor:
     )
     track("view", y, (x, lambda g: g.reshape(old)))
     return y if choice.moves else mark_as_view(y, x)
+
+
+@DTensor._rule("squeeze")
+def _squeeze(_: Any, x: DTensor, dim: Dims = None) -> Tensor:
+    # Not a view if an axis of size 1 is cut, since then only one rank has the values.
+    dims = shapes.axes(dim, x.ndim)
+    return x.reshape([size for i, size in enumerate(x.shape) if size != 1 or i not in dims])
 
 
 def _stacked_axes(dim: int, *operands: Shape) -> OpAxes:
