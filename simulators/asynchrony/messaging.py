@@ -6,6 +6,9 @@ pushes, and sends a tiny notice once one has arrived. The server waits for anybo
 
 Both ends hear of a message that fails on its way. The worker tries again at once, and waits there
 until the server next polls its receives and does so too. So a cut link makes neither end spin.
+
+A worker that gives a step up sends only a notice, which no poll could make up for. So it repeats
+that until it is answered, and the notice says which pull it is about.
 """
 
 from collections import deque
@@ -45,7 +48,7 @@ class ServerChannel:
     def __init__(self, workers: Iterable[int], like: Any) -> None:
         self._like = np.zeros_like(like)
         self._pushes = {worker: _receive(like, worker, PUSH) for worker in workers}
-        self._notices = deque(_receive(np.zeros(1, bool), None, NOTIFY) for _ in self._pushes)
+        self._notices = deque(_receive(_notice(), None, NOTIFY) for _ in self._pushes)
         self._sent: dict[int, list[Send]] = {worker: [] for worker in self._pushes}
         self._pulls = dict.fromkeys(self._pushes, 0)
 
@@ -67,7 +70,7 @@ class ServerChannel:
         """
         if context.now() >= deadline:
             return self._poll_all()
-        notice, gave_up = self._notices[0]
+        notice, says = self._notices[0]
         try:
             notice.wait(deadline - context.now())
         except Timeout:
@@ -82,8 +85,9 @@ class ServerChannel:
             return []
         self._next_notice()
         worker = notice.source_rank()
+        gave_up = says[0] == _notice(given_up=self._pulls[worker])[0]
         # A push comes first, since the notice itself may have had a bit flipped.
-        return self._take(worker) or ([(worker, None)] if gave_up[0] else [])
+        return self._take(worker) or ([(worker, None)] if gave_up else [])
 
     def close(self, deadline: float) -> None:
         """Tell all workers to stop, and give busy ones until the deadline to hear it."""
@@ -106,7 +110,7 @@ class ServerChannel:
         return [push for worker in self._pushes for push in self._take(worker)]
 
     def _next_notice(self) -> dist.Work:
-        self._notices.append(_receive(np.zeros(1, bool), None, NOTIFY))
+        self._notices.append(_receive(_notice(), None, NOTIFY))
         return self._notices.popleft()[0]
 
     def _take(self, worker: int) -> list[tuple[int, Any]]:
@@ -129,22 +133,23 @@ class ServerChannel:
 class WorkerChannel:
     """A worker's end of its connection to the server."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: Any, repeat_after: float) -> None:
+        self._repeat_after, self._has_given_up = repeat_after, False
         self._message, self._pulls = np.empty(len(like) + 1, like.dtype), 0
         self._cancel: Receive | None = None
 
     def pull(self) -> Any:
         """Wait for the server's weights and return them, or None when training is over."""
-        _retry(dist.recv, self._message, PULL)
+        _retry(self._recv_and_remind if self._has_given_up else dist.recv, self._message, PULL)
         self._pulls += 1
         return self._message[:-1] if self._message[-1] else None
 
     def push(self, update: Any) -> None:
         """Send an update and then its notice. For a step that was given up, pass None."""
+        self._has_given_up = update is None
         if update is not None:
             _retry(dist.send, update, PUSH)
-        with suppress(*TRANSIENT_ERRORS):
-            dist.send(np.array([update is None]), SERVER, tag=NOTIFY)
+        self._notify()
 
     def check_for_cancel(self) -> None:
         """Raise `StepCancelled` if the server has cancelled the present step."""
@@ -159,6 +164,23 @@ class WorkerChannel:
         """Give up the receive that still waits for a cancellation."""
         if self._cancel:
             _wait_until(0, self._cancel[0])
+
+    def _notify(self) -> None:
+        with suppress(*TRANSIENT_ERRORS):
+            dist.send(_notice(self._pulls if self._has_given_up else None), SERVER, tag=NOTIFY)
+
+    def _recv_and_remind(self, buffer: Any, source: int, tag: int) -> None:
+        answer = dist.irecv(buffer, source, tag=tag)
+        while True:
+            with suppress(Timeout):
+                answer.wait(self._repeat_after)
+                return
+            self._notify()
+
+
+def _notice(given_up: int | None = None) -> Any:
+    """Return one byte, which is 0 after a push, and otherwise counts the pulls round and round."""
+    return np.array([0 if given_up is None else 1 + given_up % 255], np.uint8)
 
 
 def _receive(like: Any, source: int | None, tag: int) -> Receive:

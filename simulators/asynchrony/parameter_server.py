@@ -51,7 +51,7 @@ def serve_or_work(rank: int, job: TrainingJob, policy: ServerPolicy) -> Any:
 def work(rank: int, job: TrainingJob, policy: ServerPolicy) -> None:
     """Be a worker: pull the weights, compute an update and push it, until told to stop."""
     trainer = LocalTrainer(job, rank - 1)
-    channel = WorkerChannel(trainer.weights)
+    channel = WorkerChannel(trainer.weights, repeat_after=policy.evict_after / CHECKS)
 
     def in_slices(seconds: float) -> None:
         """Compute for so long, and check between slices whether the step has been cancelled."""

@@ -47,10 +47,10 @@ def train_with_server(
     at random: it comes from the step times, the links and the faults. With backup workers, the
     server cancels the late ones, which check for that ten times in a `step_time`.
 
-    A worker that crashes, freezes, is cut off or loses its pull or push is evicted. It rejoins with
-    its next push. A push with NaN is refused and done again. A message that is truncated, or whose
-    socket fails, is sent again within a quarter of `evict_after`. Any other error, such as a GPU's
-    `DeviceError`, ends the run and is raised.
+    A worker that crashes, freezes or is cut off is evicted, and rejoins with its next push. One
+    whose pull or push is dropped stays evicted. A push with NaN is refused and done again. A
+    message that is truncated, or whose socket fails, is sent again within a quarter of
+    `evict_after`. Any other error, such as a GPU's `DeviceError`, ends the run and is raised.
 
     Ranks keep their values on "cpu", and the trainable parameters must have one dtype. Buffers do
     not travel, so batch norm's statistics are measured afresh for the result. The run keeps every

@@ -80,11 +80,11 @@ class Agenda:
 
     def _aim(self, earlier: tuple[Fault, ...], site: Site, is_promising: bool) -> None:
         harms = [fault for kind in self._classes for fault in faults_at(kind, site, self._long)]
-        for fault in [*delays_at(site, self._long), *harms]:
+        for variant, fault in [*enumerate(delays_at(site, self._long)), *((0, x) for x in harms)]:
             is_chosen = fault in harms
             stride = 1 if is_promising else 2 if is_chosen and site.reason is Reason.CALL else 5
-            stride *= 3 if earlier and not is_chosen else 1
-            key = (*map(type, earlier), type(fault), site.reason, site.line)
+            stride *= 3 if variant or (earlier and not is_chosen) else 1
+            key = (*map(type, earlier), type(fault), site.reason, site.line, bool(variant))
             tries = self._queue(key, stride).tries
             # Many first faults lead to one line, and the latest of them should have its chance too.
             place = self._random.randint(0, len(tries)) if earlier else len(tries)
@@ -111,7 +111,7 @@ class Agenda:
             self._sites, k=random.randint(1, MOST_FAULTS) * bool(self._sites)
         ):
             duration = random.choice(DURATIONS[max(top - 13, 0) : top])
-            options: Iterable[Fault] = delays_at(site._replace(limit=0), duration)
+            options: Iterable[Fault] = delays_at(site._replace(limit=0, windows=()), duration)
             if self._classes and random.random() < 0.5:
                 options = faults_at(random.choice(self._classes), site, duration)
             faults += random.sample(found := list(options), min(len(found), 1))

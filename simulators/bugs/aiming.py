@@ -23,6 +23,13 @@ def rounded_down(seconds: float) -> float:
     return next((each for each in reversed(DURATIONS) if each <= seconds), DURATIONS[0])
 
 
+def round_between(least: float, most: float) -> float:
+    """Return the number with the fewest digits that is well inside a range."""
+    middle = (least + most) / 2
+    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 18))
+    return next(each for each in rounded if abs(each - middle) <= (most - least) / 3)
+
+
 def delays_at(site: Site, long: float) -> Iterator[Fault]:
     """Yield faults that only make something late. After `long`, all else has had time to happen."""
     if site.polls:
@@ -35,6 +42,7 @@ def delays_at(site: Site, long: float) -> Iterator[Fault]:
         yield Freeze(site.rank, site.at, long)
         if site.reason is Reason.POLL:  # the loop around it may give up after a while
             yield Freeze(site.rank, site.at, rounded_up(10 * long))
+        yield from (Freeze(site.rank, site.at, round_between(*each)) for each in site.windows)
 
 
 def faults_at(kind: type[Fault], site: Site, long: float) -> Iterator[Fault]:

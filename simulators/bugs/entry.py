@@ -44,7 +44,8 @@ def find_bugs(
     what was tried. An empty list is no proof.
 
     A `Timeout` that a delay has simply outlasted is no bug. The files that a run changes are put
-    back before the next. Ctrl-C ends the search, and returns what it has found.
+    back before the next, but not those that compiled code, a thread or a subprocess writes. Ctrl-C
+    ends the search, and returns what it has found.
 
     Args:
         faults: Classes of faults that the program should survive, such as `[faults.Crash]`. The

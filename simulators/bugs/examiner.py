@@ -9,13 +9,13 @@ from time import monotonic
 from typing import NamedTuple
 
 from simulators.bugs.aiming import only_delays
-from simulators.bugs.parting import Parting, first_parting
+from simulators.bugs.parting import Parting, first_parting, forget_what_varies
 from simulators.bugs.sites import Reason, Site, SiteFinder
 from simulators.bugs.subject import Subject, Trial
 from simulators.bugs.symptoms import SPINS, Expectation, Judge, Symptom
 from simulators.faults import Fault, OnFile
 
-MOST_SITES = 32  # that are kept of one line and reason
+MOST_SITES, MOST_LEADS = 1000, 32  # of one line and reason, for a first fault and for a second
 WALL_FACTOR, LEAST_WALL = 20, 1.0  # a try may take so many times as long in real time, or a second
 
 
@@ -40,7 +40,7 @@ class Failure:
             is_unhandled = any(kind == each.__name__ for fault in harms for each in fault.causes)
             classes = {type(fault).__name__ for fault in harms}
             return frozenset((each, kind, len(harms) if is_unhandled else line) for each in classes)
-        marks = [self.parting and self.parting.line, line and (kind, line)]
+        marks = [self.parting and self.parting.line, line]
         return frozenset(filter(None, marks)) or frozenset([kind])
 
 
@@ -83,11 +83,12 @@ class Examiner:
             self.wall_limit = max(LEAST_WALL, WALL_FACTOR * (monotonic() - began))
         self.judge.compares_results = not self.judge.unlike(again)
         self.repeats = type(again.run.error) is type(run.error) and again.run.time == run.time
+        forget_what_varies(run, again.run)
         sites = list(SiteFinder(run).sites())
         self._lines = {site.line for site in sites}
         # A temporary file has another name in each run.
         self._files = _files_of(sites) & _files_of(SiteFinder(again.run).sites())
-        self.sites = self._sample(sites)
+        self.sites = self._sample(sites, MOST_SITES)
 
     @property
     def is_hopeless(self) -> bool:
@@ -128,9 +129,9 @@ class Examiner:
                 site._replace(at=start + site.time, time=start + site.time, dst=None)
                 for site in sites
             ]
-        return [(site.line not in self._lines, site) for site in self._sample(sites)]
+        return [(site.line not in self._lines, site) for site in self._sample(sites, MOST_LEADS)]
 
-    def _sample(self, sites: Iterable[Site]) -> list[Site]:
+    def _sample(self, sites: Iterable[Site], most: int) -> list[Site]:
         """Keep some of each line's sites, in an order in which the ranks take turns."""
         alike: dict[tuple[Reason, str], dict[int, list[Site]]] = defaultdict(dict)
         for site in sites:
@@ -138,10 +139,10 @@ class Examiner:
                 alike[site.reason, site.line].setdefault(site.rank, []).append(site)
         random, kept = Random(self.subject.options["seed"]), list[Site]()
         for by_rank in alike.values():
-            ranks = _ends_first(sorted(by_rank), random)[:MOST_SITES]
+            ranks = _ends_first(sorted(by_rank), random)[:most]
             shuffled = [random.sample(by_rank[rank], len(by_rank[rank])) for rank in ranks]
             in_turns = filter(None, chain.from_iterable(zip_longest(*shuffled)))
-            kept += islice(in_turns, MOST_SITES)
+            kept += islice(in_turns, most)
         return kept
 
 

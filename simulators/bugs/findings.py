@@ -31,6 +31,7 @@ class Finding:
         symptom: What goes wrong, in words.
         parting: The first call at which the two runs differ in more than its time, with its `rank`,
             `call`, `line` and `time`. It is None if they make the same calls with the same values.
+        attempts: Every run of a supervised job, from first to last. Otherwise it has only `run`.
     """
 
     faults: list[Fault]
@@ -40,6 +41,7 @@ class Finding:
     summary: str
     symptom: str
     parting: Parting | None
+    attempts: list[Run]
 
     def __repr__(self) -> str:
         lines = [self.symptom, *([str(self.parting)] if self.parting else []), "To see it again:"]
@@ -53,11 +55,18 @@ class Findings(list[Finding]):
     Attributes:
         tries: How many runs with faults the search has made, apart from shrinking.
         account: The sentences on what was tried.
+        was_stopped: Whether Ctrl-C has cut the search short.
     """
 
-    def __init__(self, findings: Iterable[Finding] = (), tries: int = 0, account: str = "") -> None:
+    def __init__(
+        self,
+        findings: Iterable[Finding] = (),
+        tries: int = 0,
+        account: str = "",
+        was_stopped: bool = False,
+    ) -> None:
         super().__init__(findings)
-        self.tries, self.account = tries, account
+        self.tries, self.account, self.was_stopped = tries, account, was_stopped
 
     def __repr__(self) -> str:
         found = [f"{number}. {finding!r}" for number, finding in enumerate(self, 1)]
@@ -76,12 +85,12 @@ def findings_of(search: BugSearch, code: Callable[[Sequence[Fault]], str]) -> Fi
     findings = [
         Finding(
             list(trial.faults), trial.run, undisturbed, code(trial.faults), condition(trial),
-            failure.symptom.text, failure.parting,
+            failure.symptom.text, failure.parting, [run for _, run in trial.attempts],
         )
         for failure in sorted(search.failures, key=lambda failure: len(failure.trial.faults))
         for trial in [failure.trial]
     ]  # fmt: skip
-    return Findings(findings, search.tried.total(), " ".join(_account(search)))
+    return Findings(findings, search.tried.total(), " ".join(_account(search)), search.was_stopped)
 
 
 def _account(search: BugSearch) -> list[str]:

@@ -61,8 +61,9 @@ class RankHistory:
 def first_parting(undisturbed: Run, disturbed: Run) -> Parting | None:
     """Return the earliest difference on any rank, or None if all calls go alike."""
     usual, other = RankHistory(undisturbed), RankHistory(disturbed)
-    found = []
+    firsts = []
     for rank in set(range(disturbed.world_size)) - set(disturbed.crashed):
+        found = []
         for before, after in zip_longest(usual.calls[rank], other.calls[rank]):
             if after and (parting := _of_the_call(before, after)):
                 found.append(parting)
@@ -73,7 +74,15 @@ def first_parting(undisturbed: Run, disturbed: Run) -> Parting | None:
                     found.append(Parting(disturbed.time, rank, before.index, before.line, how))
                 break
             found += filter(None, [_of_its_outcome(after, usual, other)])
-    return min(found, key=lambda parting: (parting.time, parting.rank), default=None)
+        firsts += sorted(found, key=lambda parting: parting.time)[:1]
+    # What one rank does otherwise comes before what the others get for it in the same instant.
+    return min(firsts, key=lambda x: (x.time, x.how.startswith("gets"), x.rank), default=None)
+
+
+def forget_what_varies(undisturbed: Run, again: Run) -> None:
+    """Values that differ between two undisturbed runs, such as a random name, are no parting."""
+    probe, steady = probe_of(undisturbed), set(probe_of(again).of(ResultDigest))
+    probe.entries = [x for x in probe.entries if type(x) is not ResultDigest or x in steady]
 
 
 def _of_the_call(before: Call | None, after: Call) -> Parting | None:

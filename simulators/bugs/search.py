@@ -24,6 +24,7 @@ class BugSearch:
         tried: How many tries were aimed at each kind of place.
         outlasted: How many of them only outlasted a timeout.
         remarks: Sentences on whatever has limited the search.
+        was_stopped: Whether Ctrl-C has ended it.
     """
 
     def __init__(self, examiner: Examiner, chosen: Sequence[type[Fault] | Fault]) -> None:
@@ -32,6 +33,7 @@ class BugSearch:
         self.tried: Counter[str] = Counter()
         self.remarks: list[str] = []
         self.outlasted = self._shrinks = self._spins = 0
+        self.was_stopped = False
         self._marks: set[Hashable] = set()
 
     def run(self, tries: int, client: Any) -> None:
@@ -53,6 +55,7 @@ class BugSearch:
                             self.remarks.append("It stopped early, as runs that spin take long.")
                             return
         except KeyboardInterrupt:
+            self.was_stopped = True
             self.remarks.append("It was stopped before its end.")
 
     def _task(self) -> str:

@@ -83,7 +83,7 @@ def _simpler_moments(fault: Fault) -> Iterator[dict[str, Any]]:
     """Yield other arguments for a fault, the simplest first."""
     at = vars(fault).get("at")
     if isinstance(at, OnCall | OnFile):
-        yield from ({"at": replace(at, nth=nth)} for nth in range(min(at.nth, 3)))
+        yield from ({"at": replace(at, nth=nth)} for nth in _counts_below(at.nth))
     elif isinstance(at, float) and at:
         for digits in range(1, 5):
             step = 10.0 ** (math.floor(math.log10(at)) + 1 - digits)
@@ -93,4 +93,9 @@ def _simpler_moments(fault: Fault) -> Iterator[dict[str, Any]]:
             if at in (below, above):
                 return
             yield from ({"at": each} for each in sorted([below, above], key=lambda x: abs(x - at)))
-    yield from ({"nth": nth} for nth in range(min(vars(fault).get("nth", 0), 3)))
+    yield from ({"nth": nth} for nth in _counts_below(vars(fault).get("nth", 0)))
+
+
+def _counts_below(nth: int) -> list[int]:
+    """Return 0, 1, 2, 4, 8 and so on, since a bug may need the first checkpoint to have passed."""
+    return [each for each in (0, *(2**power for power in range(nth.bit_length()))) if each < nth]

@@ -2,10 +2,12 @@
 
 import glob
 import math
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from simulators.bugs.subject import probe_of
@@ -47,6 +49,7 @@ class Site(NamedTuple):
         dst: For a transfer, which is the `nth` from this rank to that one.
         limit: A timeout that would run out if the rank were as late as that.
         polls: Whether this is the rank that polls, which would find more if it were slower.
+        windows: The least and the most delay with which just one rival overtakes it, or just two.
     """
 
     reason: Reason
@@ -58,6 +61,7 @@ class Site(NamedTuple):
     nth: int = 0
     limit: float = 0.0
     polls: bool = False
+    windows: tuple[tuple[float, float], ...] = ()
 
 
 class SiteFinder:
@@ -92,12 +96,19 @@ class SiteFinder:
 
     def _races(self) -> Iterator[Site]:
         """If the sender that won were late, another would win."""
+        rivals: dict[int, list[Site]] = defaultdict(list)  # by the rank that receives
         for key, call in self._calls.items():
             if call.is_message and (call.peer is None or call.tag is None):
-                yield from self._partners_of(key, Reason.ANY_SOURCE, call.line)
+                rivals[call.rank] += self._partners_of(key, Reason.ANY_SOURCE, call.line)
         for wait in self._probe.of(Wait):
-            for index in wait.any_of:
-                yield from self._partners_of((wait.rank, index), Reason.ANY_SOURCE, wait.line)
+            for key in ((wait.rank, index) for index in wait.any_of):
+                rivals[wait.rank] += self._partners_of(key, Reason.ANY_SOURCE, wait.line)
+        for sites in rivals.values():
+            times = sorted({site.time for site in sites})
+            for site in sites:
+                later = bisect_right(times, site.time)
+                gaps = [time - site.time for time in times[later : later + 3]]
+                yield site._replace(windows=tuple(pairwise(gaps)))
 
     def _polls(self) -> Iterator[Site]:
         """A late partner turns a yes into a no, and a slow poller a no into a yes."""

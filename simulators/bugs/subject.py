@@ -60,10 +60,8 @@ class Subject:
         """Run the job quietly. Its files are there inside the block, and are put back after it."""
         options = {"wall_timeout": None, **self.options, "check": False, "echo": False}
         options["wall_timeout"] = options["wall_timeout"] or wall_limit
-        with (
-            tempfile.TemporaryDirectory(prefix="find-bugs-") as folder,
-            warnings.catch_warnings(action="ignore", category=SimulatorWarning),
-        ):
+        with warnings.catch_warnings(action="ignore", category=SimulatorWarning):
+            folder = tempfile.mkdtemp(prefix="find-bugs-")  # it stays until all has been put back
             token, trial = context.probing.set(context.Probing(folder)), None
             try:
                 ended = self.start(self.program, self.world_size, faults=faults, **options)

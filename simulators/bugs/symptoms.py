@@ -1,6 +1,7 @@
 """Deciding whether a run with faults has gone wrong."""
 
 import re
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ class Judge:
         """Return what is wrong with a trial, if anything is. Its files must still be there."""
         run = trial.run
         if self._expect:
-            return _ask(self._expect, run)
+            return _ask(self._expect, trial)
         if run.error is not None:
             return _error(run)
         for text in run.warnings:
@@ -142,16 +143,24 @@ def _warning(text: str) -> Symptom:
     return Symptom(kind, place and place[0], f"{kind}: {text}")
 
 
-def _ask(expect: Expectation, run: Run) -> Symptom | None:
+def _ask(expect: Expectation, trial: Trial) -> Symptom | None:
+    run, line = trial.run, None
     try:
         verdict = expect(run)
         if verdict is None or verdict:
             return None
         text = "expect(run) is false."
     except Exception as error:
-        text = f"expect(run) raises {type(error).__name__}{f': {error}' if str(error) else ''}."
+        text = f"expect(run) raises {type(error).__name__}{f': {error}' if str(error) else ''}"
+        text += "" if text.endswith((".", "?")) else "."
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        line = f"{frames[0].filename}:{frames[0].lineno}" if frames else None
     if run.error is None:
         results = [f"rank {rank}: {shown(result)}" for rank, result in enumerate(run.results)]
-        return Symptom(UNEXPECTED, None, f"{text} The results are:{phrases.bullets(results, 4)}")
+        return Symptom(UNEXPECTED, line, f"{text} The results are:{phrases.bullets(results, 4)}")
     failure = _error(run)
-    return failure._replace(text=f"{text} The run has failed.\n{failure.text}")
+    text = f"{text} The run has failed.\n{failure.text}"
+    # Whether a crash also ends the run is a matter of its moment, and tells no two bugs apart.
+    if any(isinstance(run.error, fault.causes) for fault in trial.faults if not only_delays(fault)):
+        return Symptom(UNEXPECTED, line, text)
+    return failure._replace(text=text)

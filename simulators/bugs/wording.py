@@ -17,9 +17,15 @@ def condition(trial: Trial) -> str:
     """Return a sentence such as "Fails if rank 2 is 1 ms late at train.py:14."."""
     given = {repr(fault): fault for fault in trial.faults}
     rows = {row["fault"]: row for row in reversed(trial.fired)}  # the first of each
-    in_order = sorted(rows.values(), key=lambda row: row["start"])
+    in_order = sorted(rows.values(), key=lambda row: (row["start"], _turn_of(row, trial)))
     clauses = [_clause(given[row["fault"]], row, trial) for row in in_order]
     return f"Fails if {', and then '.join(clauses)}." if clauses else "Fails with no fault at all."
+
+
+def _turn_of(row: Mapping[str, Any], trial: Trial) -> int:
+    """Of two faults in one instant, that whose call was made later may be the other's effect."""
+    faults = [place.fault for place in probe_of(_attempt_of(row, trial)[1]).of(FaultPlace)]
+    return faults.index(row["fault"]) if row["fault"] in faults else -1
 
 
 def _clause(fault: Fault, row: Mapping[str, Any], trial: Trial) -> str:
@@ -71,7 +77,7 @@ def _at(place: FaultPlace, run: Run) -> str:
         return f" at {event.line}, about to {verb} {event.name}{again}"
     if event.op == "rpc.send_reply":  # it has no line of its own
         return f" as it replies to {event.name}{again}"
-    return f" at {event.line}{again}"
+    return f" at {event.line}" + f", the {phrases.ordinal(count + 1)} time there" * bool(count)
 
 
 def _traits(event: Call | FileUse) -> tuple[object, ...]:

@@ -253,3 +253,46 @@ def test_a_pytorch_program_is_searched_and_its_file_is_put_back(tmp_path):
     [finding] = sim.find_bugs(torch_program, 3, **options)
     assert finding.run.results[0].tolist() == [2, 1]
     assert not list(tmp_path.iterdir())
+
+
+def test_an_order_that_only_a_narrow_range_of_delays_gives_is_found():
+    def program(rank):
+        if rank == 0:
+            return [dist.recv(np.zeros(1)) for _ in range(3)] == [2, 1, 3]
+        sim.compute({1: "1 ms", 2: "4.2 ms", 3: "4.3 ms"}[rank])
+        return dist.send(np.ones(1), 0)
+
+    [finding] = sim.find_bugs(program, 4, tries=20, expect=lambda run: not run.results[0])
+    assert finding.faults[0].duration == 0.00325
+
+
+def test_a_torn_checkpoint_is_one_finding_whether_or_not_the_others_notice_the_crash(tmp_path):
+    def program(rank):
+        for step in range(3):
+            dist.barrier()
+            for name in "ab" * (rank == 0):
+                Path(tmp_path, name).write_text(str(step))
+
+    def is_whole(run):
+        return len({path.read_text() for path in tmp_path.iterdir()}) <= 1
+
+    [finding] = sim.find_bugs(program, 2, faults=[faults.Crash], expect=is_whole, tries=25)
+    assert finding.summary.endswith("about to change b for the 2nd time.")
+
+
+def test_a_value_that_differs_in_every_run_is_no_parting():
+    def program(rank):
+        dist.broadcast(np.array([time.time_ns()]), 0)
+        return by_arrival(rank)
+
+    [finding] = sim.find_bugs(program, 3, tries=5)
+    assert finding.parting.line == line_of(by_arrival, 2)
+
+
+@pytest.mark.slow
+def test_more_tries_reach_every_step_of_a_loop():
+    def program(rank):
+        return [(by_arrival(rank), dist.barrier()) for _ in range(25)][17]
+
+    [finding] = sim.find_bugs(program, 3, tries=150)
+    assert finding.summary.endswith(", the 18th time there.")
