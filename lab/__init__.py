@@ -9,6 +9,7 @@ from lab.sweeps.running import replay, sweep
 from lab.widgets.atlas import ErrorAtlas
 from lab.widgets.blocks import ShardingView
 from lab.widgets.explorer import Explorer
+from lab.widgets.findings import FindingsView
 from lab.widgets.injector import FaultInjector
 from lab.widgets.planner import Planner
 from lab.widgets.shared import SharedTensorView
@@ -31,6 +32,7 @@ __all__ = [
     "ErrorAtlas",
     "Explorer",
     "FaultInjector",
+    "FindingsView",
     "MemoryView",
     "MetricsView",
     "Planner",

@@ -9,11 +9,13 @@ from lab.plots.calibration import comparison
 from lab.progress import ProgressBar
 from lab.widgets.base import View
 from lab.widgets.blocks import ShardingView, first_dtensor
+from lab.widgets.findings import FindingsView
 from lab.widgets.shared import SharedTensorView
 from lab.widgets.training import TrainingView
 from lab.widgets.views import Dashboard, MetricsView, TopologyView
 from simulators import Run, SharedTensor, Topology
 from simulators.asynchrony import Training
+from simulators.bugs.findings import Finding, Findings
 from simulators.calibration.report import Report
 from simulators.planning import Prediction, Ranking
 from simulators.processes import servers
@@ -22,8 +24,8 @@ from simulators.processes import servers
 def show(thing: Any) -> None:
     """Display the view that suits `thing`, from anywhere in a notebook cell.
 
-    After `import lab`, a `Run`, a `Topology` or a calibration's report at the end of a cell shows
-    itself without this call.
+    After `import lab`, a `Run`, a `Topology`, a finding or a calibration's report at the end of a
+    cell shows itself without this call.
 
     Args:
         thing: A `Run` gets a `Dashboard`, a `Topology` a `TopologyView`, and a `SharedTensor` a
@@ -31,7 +33,8 @@ def show(thing: Any) -> None:
             a dict of runs gets a `MetricsView`. The report of `calibration.evaluate` is shown as
             its table and its plot, a `planning.Prediction` as its summary and its run's dashboard,
             a `planning.Ranking` as its table, and a view as itself. A `DTensor`, or a list of the
-            ranks' DTensors, gets a `ShardingView`.
+            ranks' DTensors, gets a `ShardingView`. The findings of `sim.find_bugs`, or one of them,
+            get a `FindingsView`.
 
     Example:
         >>> lab.show(sim.Topology.ring(4))  # outside a notebook, a view is shown as text
@@ -61,6 +64,8 @@ def _view_of(thing: Any) -> View:
             return Dashboard(thing)
         case Topology():
             return TopologyView(thing)
+        case Finding() | Findings():
+            return FindingsView(thing)
         case SharedTensor():
             return SharedTensorView(thing)
         case _ if first_dtensor(thing) is not None:
@@ -72,8 +77,8 @@ def _view_of(thing: Any) -> View:
         case list() | tuple() | dict():
             return MetricsView(thing)
     raise TypeError(
-        "lab.show takes a Run, a Topology, a SharedTensor, a DTensor, a Prediction, the report "
-        f"of `evaluate` or a view, not {type(thing).__name__}."
+        "lab.show takes a Run, a Topology, a SharedTensor, a DTensor, a Prediction, a finding, "
+        f"the report of `evaluate` or a view, not {type(thing).__name__}."
     )
 
 
@@ -83,7 +88,7 @@ def register(shell: Any) -> None:
     servers.keep(preloaded=["lab"])
     if hasattr(shell, "kernel"):
         formatter = shell.display_formatter.mimebundle_formatter
-        for kind in (Run, Topology):
+        for kind in (Run, Topology, Finding, Findings):
             formatter.for_type(kind, lambda thing: _view_of(thing)._repr_mimebundle_())
         shell.display_formatter.ipython_display_formatter.for_type(Report, _show_report)
         bar = ProgressBar()

@@ -3,15 +3,20 @@
 import argparse
 import ast
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.display import display
 
 import simulators as sim
-from simulators import dist, phrases, units
+from lab import fault_flags
+from simulators import dist, phrases, recovery, units
+from simulators.bugs.findings import Findings
+from simulators.bugs.subject import Subject
 from simulators.errors import SimulatorError
 from simulators.launch import OP_COSTS
 from simulators.network.presets import PRESETS
@@ -21,7 +26,7 @@ from simulators.runtime.source_lines import without_our_frames
 
 USAGE = (
     "%%ranks N [--topology PRESET_OR_VARIABLE] [--keep VARIABLE] [--torch] [--device meta] "
-    "[--op-costs measured]"
+    "[--op-costs measured] [--fault FAULT] [--restart] [--find-bugs] [--tries N] [--faults CLASSES]"
 )
 MOST_GROUPS, MOST_LINES = 16, 40
 GIVEN = ("rank", "world_size", "sim", "dist")
@@ -43,7 +48,8 @@ def register(shell: Any) -> None:
         Usage::
 
             %%ranks N [--topology PRESET_OR_VARIABLE] [--keep VARIABLE] [--torch] [--device meta]
-                      [--op-costs measured]
+                      [--op-costs measured] [--fault FAULT] [--restart] [--wall-timeout 30s]
+                      [--find-bugs] [--tries N] [--faults CLASSES]
 
         N
             The number of ranks. Write $n to take it from the variable n.
@@ -60,6 +66,19 @@ def register(shell: Any) -> None:
             Run on shapes alone.
         --op-costs NAME
             "roofline" or "measured", as in `sim.run`. With --torch, the default is "measured".
+        --fault FAULT
+            Inject a fault, such as "Crash(1, at='2 ms')", or those in a variable. It can be
+            repeated.
+        --restart
+            Start the cell again after a failure, as `recovery.supervise` does.
+        --wall-timeout TIME
+            Stop a run that takes longer than this in real time.
+        --find-bugs
+            Search the cell as `sim.find_bugs` does, and show the findings, which --keep stores.
+            Runs are compared by the last expression's value and by what they print.
+        --tries N, --faults CLASSES
+            The search's most runs (200, or 40 with --torch), and the classes of faults that it
+            tries beside delays, such as Crash,Drop.
 
         `rank`, `world_size`, `sim` and `dist` are defined in the cell. Each rank has its own copy
         of the notebook's variables, except that an array over 1 MiB is shared and read-only. What
@@ -94,7 +113,14 @@ def register(shell: Any) -> None:
             raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}") from None
         variables = {name: shell.user_ns[name] for name in _inputs(tree) if name in shell.user_ns}
         shell.user_ns.pop(keep, None)  # the previous run must never pass for this one
-        run = _run_until_stopped(options, code, variables)
+        subject = _subject(options, code, variables)
+        if options.find_bugs:
+            found = _search(subject, options)
+            if keep:
+                shell.user_ns[keep] = found
+            display(found)  # type: ignore[no-untyped-call]
+            return
+        run = _run_until_stopped(subject, options.fault)
         if keep:
             shell.user_ns[keep] = run
         print(*_report(run, values=not cell.rstrip().endswith(";")), sep="\n")
@@ -121,7 +147,21 @@ def _options(line: str, variables: Mapping[str, Any]) -> argparse.Namespace:
     parser.add_argument("--torch", action="store_true")
     parser.add_argument("--device", choices=["cpu", "cuda", "meta"], default="cpu")
     parser.add_argument("--op-costs", choices=OP_COSTS)
-    options = parser.parse_args([word.strip("'\"") for word in line.partition("#")[0].split()])
+    parser.add_argument("--restart", action="store_true")
+    parser.add_argument("--wall-timeout")
+    parser.add_argument("--find-bugs", action="store_true")
+    # IPython keeps old outputs under names such as _3, which may hold outdated classes.
+    named = {name: value for name, value in variables.items() if not name.startswith("_")}
+    fault_flags.add_fault(parser, named)
+    fault_flags.add_search(parser, named, fault_flags.TRIES)
+    try:
+        words = shlex.split(line, comments=True)
+        options = parser.parse_args(words, argparse.Namespace(typed=words))
+        fault_flags.check_flags(options)
+    except ValueError as error:
+        parser.error(str(error))
+    if options.restart and options.torch:
+        parser.error("--restart is for the lab's own tensors, so it cannot go with --torch")
     if not options.ranks.isdecimal():
         dollar = f" For a variable, write ${options.ranks}." if options.ranks in variables else ""
         parser.error(f"Give the number of ranks, as in %%ranks 8.{dollar}")
@@ -181,15 +221,37 @@ def _compiled(tree: ast.Module, filename: str) -> tuple[CodeType, CodeType]:
     return statements, compile(ast.Expression(last), filename, "eval")
 
 
-def _run_until_stopped(options: argparse.Namespace, *args: Any) -> sim.Run:
+def _subject(options: argparse.Namespace, *args: Any) -> Subject:
+    """Describe the job that runs the cell."""
+    start: Any = recovery.supervise if options.restart else sim.run
+    start, program = (sim.pytorch.run, _on_torch_rank) if options.torch else (start, _on_rank)
+    settings = {
+        "args": args, "topology": options.topology, "device": options.device, "seed": 0,
+        "op_costs": options.op_costs or ("measured" if options.torch else "roofline"),
+        "wall_timeout": options.wall_timeout,
+    }  # fmt: skip
+    return Subject(start, program, options.ranks, settings)
+
+
+def _search(subject: Subject, options: argparse.Namespace) -> Findings:
+    def first_line(flags: list[str]) -> str:
+        words = fault_flags.joined([*fault_flags.without_search(options.typed), *flags])
+        return f"%%ranks {words}\n# The rest of the cell stays as it is."
+
+    tries = fault_flags.TRIES_WITH_PROCESSES if options.torch else fault_flags.TRIES
+    return fault_flags.search(subject, options, tries, first_line)
+
+
+def _run_until_stopped(job: Subject, faults: list[sim.faults.Fault]) -> sim.Run:
     """Run the cell. After Stop, return the run so far, with `KeyboardInterrupt` as its error."""
-    start, program = (sim.pytorch.run, _on_torch_rank) if options.torch else (sim.run, _on_rank)
-    op_costs = options.op_costs or ("measured" if options.torch else "roofline")
     try:
-        return start(
-            program, options.ranks, args=args, topology=options.topology, device=options.device,
-            op_costs=op_costs, check=False, echo=False,
-        )  # fmt: skip
+        ended = job.start(
+            job.program, job.world_size, **job.options, faults=faults, check=False, echo=False
+        )
+        if isinstance(ended, sim.Run):
+            return ended
+        print(f"{ended!r}, whose last attempt follows.")
+        return fault_flags.last_attempt(ended)
     except KeyboardInterrupt as stop:
         if not isinstance(run := getattr(stop, "run", None), sim.Run):  # no rank had started
             raise

@@ -8,6 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from lab import fault_flags
 from lab.cli import bench, fitting, jobs, launchers, lessons, mpiexec, plan
 from lab.cli.arguments import add_machine, count, in_flags
 from simulators.calibration.nccl_rows import ITEM_SIZES
@@ -16,13 +17,13 @@ from simulators.errors import SimulatorError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return 0 for success, 1 for a failed run or 2 for a wrong argument."""
+    """Run the command, and return 0 for success, 1 for a failure or a bug, or 2 for misuse."""
     words = list(sys.argv[1:] if argv is None else argv)
     is_launcher = words[:1] in (["torchrun"], ["python"], ["mpiexec"])  # whose script gets the rest
     split = words.index("--") if "--" in words and not is_launcher else len(words)
     parser = _parser()
     options, unknown = parser.parse_known_args(words[:split])
-    options.passed_on = words[split + 1 :]
+    options.typed, options.passed_on = words, words[split + 1 :]
     whose = {jobs.script: "the script", lessons.open_lab: "JupyterLab"}.get(options.action)
     if unknown := unknown if whose else unknown + options.passed_on:
         hint = f" Arguments for {whose} go after --." if whose else ""
@@ -58,18 +59,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(action=lessons.open_lab)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    run = commands.add_parser(
-        "run",
-        help="run a script that uses the lab's own tensors on every rank",
-        epilog="Arguments after -- go to the script.",
-        allow_abbrev=False,
+    scripts = {
+        "run": "run a script that uses the lab's own tensors on every rank",
+        "find-bugs": "run such a script many times with small delays, and list how it fails",
+    }
+    run, find_bugs = (
+        commands.add_parser(
+            name, help=summary, epilog="Arguments after -- go to the script.", allow_abbrev=False
+        )
+        for name, summary in scripts.items()
     )
-    run.add_argument("script")
-    run.set_defaults(action=jobs.script)
+    for command in (run, find_bugs):
+        command.add_argument("script")
+        summary = "start the job again after a failure, as recovery.supervise does"
+        command.add_argument("--restart", action="store_true", help=summary)
+        command.set_defaults(action=jobs.script, find_bugs=command is find_bugs)
+    fault_flags.add_search(find_bugs, {}, fault_flags.TRIES)
     demo = commands.add_parser("demo", help="train on the digits data, with no browser")
     demo.set_defaults(action=jobs.demo)
 
-    for command in (run, demo):
+    for command in (run, find_bugs, demo):
         add = command.add_argument
         add(
             "-n",

@@ -9,13 +9,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 import simulators as sim
+from lab import fault_flags
+from lab.cli import searching
 from lab.cli.arguments import check_output, topology_file
 from lab.examples import digits
 from lab.progress import ProgressBar
 from lab.widgets.views import Dashboard
-from simulators import fileio
+from simulators import fileio, recovery
 from simulators.errors import SimulatorError, SimulatorWarning
 from simulators.launch import OP_COSTS
 from simulators.network.presets import PRESETS
@@ -36,6 +39,7 @@ def add_options(command: ArgumentParser, op_costs: str) -> None:
     add("--seed", type=int, default=0)
     add("--timeout", default="600 s", help="for one call, in simulated time (%(default)s)")
     add("--wall-timeout", help="for the whole run, in real time, such as '2 min'")
+    fault_flags.add_fault(command, {})
     add_outputs(command)
 
 
@@ -58,8 +62,9 @@ def script(options: Namespace) -> int:
     os.environ.setdefault("MASTER_PORT", "29500")
     sys.argv = [options.script, *options.passed_on]
     sys.path.insert(0, str(Path(options.script).resolve().parent))
-    job = partial(sim.run, _as_main, options.ranks, args=(code,))
-    return conclude(start(job, topology(options.topology, options.ranks), options), options)
+    runner: Callable[..., Any] = recovery.supervise if options.restart else sim.run
+    job = partial(runner, _as_main, options.ranks, args=(code,))
+    return run_or_search(job, topology(options.topology, options.ranks), options)
 
 
 def demo(options: Namespace) -> int:
@@ -85,21 +90,40 @@ def _as_main(rank: int, code: CodeType) -> None:
         fail_on_status(leaving)
 
 
-def start(job: Callable[..., sim.Run], network: sim.Topology, options: Namespace) -> sim.Run:
+def run_or_search(job: partial[Any], network: sim.Topology, options: Namespace) -> int:
+    """Run a job once, or search it for bugs if the options say so, and return the exit status."""
+    if not options.find_bugs:
+        return conclude(start(job, network, options), options)
+    found = searching.find_bugs(_prepared(job, network, options), options)
+    if found:  # the page of --html has all the findings, and is written already
+        write_files(found[0].run, Namespace(**vars(options) | {"html": None}))
+    return int(bool(found))
+
+
+def start(job: Callable[..., Any], network: sim.Topology, options: Namespace) -> sim.Run:
     """Call `job` with the options of `sim.run` that the command line has given."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SimulatorWarning)  # the summary has them
+        ended: sim.Run | recovery.Job
+        ended = _prepared(job, network, options)(faults=options.fault, check=False)
+    if isinstance(ended, sim.Run):
+        return ended
+    print(f"{summary(ended)}\n\nThe last attempt:")
+    return fault_flags.last_attempt(ended)
+
+
+def _prepared(job: Callable[..., Any], network: sim.Topology, options: Namespace) -> partial[Any]:
     check_outputs(options)
     if sys.stderr.isatty():
         ProgressBar().install()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SimulatorWarning)  # the summary has them
-        return job(
-            topology=network if options.storage is None else network.with_storage(options.storage),
-            op_costs=options.op_costs,
-            seed=options.seed,
-            timeout=options.timeout,
-            wall_timeout=options.wall_timeout,
-            check=False,
-        )
+    return partial(
+        job,
+        topology=network if options.storage is None else network.with_storage(options.storage),
+        op_costs=options.op_costs,
+        seed=options.seed,
+        timeout=options.timeout,
+        wall_timeout=options.wall_timeout,
+    )
 
 
 def check_outputs(options: Namespace) -> None:
@@ -130,7 +154,7 @@ def conclude(run: sim.Run, options: Namespace) -> int:
     return int(run.error is not None)
 
 
-def summary(run: sim.Run) -> str:
+def summary(run: sim.Run | recovery.Job) -> str:
     """Return a run's summary without its error."""
     return run.summary().partition("\n\nFailed with ")[0]
 

@@ -12,7 +12,8 @@ from time import monotonic
 import psutil
 
 import simulators as sim
-from lab.cli import jobs
+from lab import fault_flags
+from lab.cli import jobs, searching
 from simulators import fileio, phrases, pytorch
 from simulators.errors import SimulatorError
 from simulators.network.presets import GPUS_PER_NODE
@@ -46,6 +47,7 @@ def add_torchrun(command: ArgumentParser) -> None:
     for name in IGNORED:
         add(*_spellings(name), help=SUPPRESS)
     _add_job_options(command)
+    searching.add_to_launcher(command)
     add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
     add("words", metavar="script.py ARGS", nargs=REMAINDER)
 
@@ -57,6 +59,8 @@ def add_python(command: ArgumentParser) -> None:
     add, count = command.add_argument, "what torch.cuda.device_count() says (those of one node)"
     add("-n", "--gpus", metavar="N", help=count)
     _add_job_options(command)
+    add("--find-bugs", action="store_true", help=SUPPRESS)  # only to say where it works
+    add("--tries", "--faults", dest="find_bugs", help=SUPPRESS)
     add("-u", action="store_true", help=SUPPRESS)
     for flag, what in (("-m", "MODULE ARGS"), ("-c", "CODE ARGS")):
         add(flag, metavar=what, nargs=REMAINDER, help="as for python")
@@ -75,6 +79,7 @@ def _spellings(name: str) -> list[str]:
 
 def torchrun(options: Namespace) -> int:
     """Run a script on every rank, and return the exit status."""
+    fault_flags.check_flags(options)
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise ValueError("Name a script, as in: collective-lab torchrun -n 8 train.py --lr 3e-4")
@@ -89,11 +94,18 @@ def torchrun(options: Namespace) -> int:
     os.environ.update(MASTER_ADDR=options.master_addr, MASTER_PORT=options.master_port)
     args = (["-m", *words] if options.module else words,)
     job = partial(pytorch.run, scripts.run_on_rank, ranks, args=args, device=options.device)
-    return jobs.conclude(jobs.start(job, topology, options), options)
+    return jobs.run_or_search(job, topology, options)
 
 
 def python(options: Namespace) -> int:
     """Run Python, simulate the jobs that it starts, and return its exit status."""
+    if options.find_bugs:
+        raise ValueError(
+            "A search has to start the ranks itself, once for each try, but here the program "
+            "starts them. Let the script read its rank from the environment, and use "
+            "`collective-lab torchrun --find-bugs`, or call sim.find_bugs with the function that "
+            "it spawns and run_with=sim.pytorch.run."
+        )
     installation.check()
     jobs.check_outputs(options)
     count = _count(options.gpus, "--gpus") if options.gpus else None

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lab.cli import jobs
+from lab import fault_flags
+from lab.cli import jobs, searching
 from simulators import fileio, mpi, phrases
 from simulators.network.topology import Topology
 from simulators.processes import scripts
@@ -42,6 +43,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add(*IGNORED_OPTIONS, dest="ignored", help=SUPPRESS)
     add("--mca", "-mca", dest="ignored", nargs=2, help=SUPPRESS)
     jobs.add_options(command, op_costs="measured")
+    searching.add_to_launcher(command)
     add("words", metavar="python ARGS", nargs=REMAINDER, help="or pytest ARGS")
     # argparse would take the program's `-m` for an abbreviation of `-mca` or `-map-by`.
     parse = command.parse_known_args
@@ -50,6 +52,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def mpiexec(options: Namespace) -> int:
     """Run the program on every rank, and return the exit status."""
+    fault_flags.check_flags(options)
     flags, words = scripts.split_flags(_arguments_of_python(options.words))
     words = _without_mpi4py(words)
     if words[0] != "-m" and not _compiles(words, options):
@@ -60,25 +63,25 @@ def mpiexec(options: Namespace) -> int:
             os.environ[name] = value
     os.environ.update(scripts.environment_for(flags))
     topology = jobs.topology(options.topology, options.ranks)
-    if words[:2] in TEST_RUNNERS:
+    if words[:2] == ["-m", "pytest"]:
+        words[2:2] = "-p", f"{mpi.__name__}.testing"
+    if words[:2] in TEST_RUNNERS and not options.find_bugs:
         return _run_tests(words, topology, options)
     job = partial(mpi.run, scripts.run_on_rank, options.ranks, args=(words,))
-    return jobs.conclude(jobs.start(job, topology, options), options)
+    return jobs.run_or_search(job, topology, options)
 
 
 def _fenced(words: list[str]) -> list[str]:
     """Put `--` between mpiexec's own options and the program."""
     at = 0
     while at < len(words) and (word := words[at]).startswith("-") and word != "--":
-        stands_alone = word in IGNORED_FLAGS or re.fullmatch(r"-n\d+|--.*=.*", word)
+        stands_alone = word in IGNORED_FLAGS or re.fullmatch(r"-n\d+|--.*=.*|--find-bugs", word)
         at += 1 if stands_alone else 3 if word in TAKE_TWO else 2
     return [*words[:at], *["--"] * (words[at : at + 1] not in ([], ["--"])), *words[at:]]
 
 
 def _run_tests(words: list[str], topology: Topology, options: Namespace) -> int:
     """Let every rank finish its report, even if another has failed, and print them one by one."""
-    if words[1] == "pytest":
-        words[2:2] = "-p", f"{mpi.__name__}.testing"
     job = partial(mpi.run, scripts.exit_status_of, options.ranks, args=(words,), echo=False)
     try:
         run = jobs.start(job, topology, options)

@@ -74,6 +74,21 @@ class Attempt:
         options = {"wall_timeout": PYTORCH_WALL_TIMEOUT, **options}
         return self._keep(_quietly(sim.pytorch.run, program, world_size, **options))
 
+    def find_bugs(self, program: Callable[..., Any], world_size: int, **options: Any) -> None:
+        """Search a program as `sim.find_bugs` does, and require that it finds no bug.
+
+        The first finding is the verdict, and its run is the latest. The default is 60 `tries`.
+        Call `run` first, to check the results with no fault.
+        """
+        found = sim.find_bugs(program, world_size, **{"tries": 60, **options})
+        if found.was_stopped:
+            raise KeyboardInterrupt  # half a search must not pass an answer
+        for finding in found[:1]:
+            self._findings.run = finding.run
+            raise Unmet(f"{finding.summary}\n{finding.symptom}\n{finding.parting or ''}".rstrip())
+        tried = f"{found.tries} tries on {phrases.counted(world_size, 'rank')}"
+        self._findings.budgets_met.append(f"The search found no bug in {tried}.")
+
     def call(self, *args: Any) -> Any:
         """Call an answer that is an ordinary function, and return its value.
 

@@ -57,6 +57,9 @@ def timeline(ax: Axes, scene: TimelineScene, folds: Folds) -> None:
             ax.add_collection(PolyCollection(boxes, facecolors=colour, linewidths=0, label=label))
             if name in ("fault", "crashed"):  # either may take no time at all
                 ax.vlines(left, y, y + 1, ALARM, linewidth=2, **ON_TOP)
+    if (parting := scene.get("parting")) and parting.row is not None:
+        ring: Options = {"s": 160, "facecolors": "none", "edgecolors": INK, "linewidths": 1.8}
+        ax.scatter(parting.time, parting.row + 0.5, label="the runs part", **ON_TOP | ring)
     ranks = scene["ranks"]
     _label_rows(ax, scene)
     for place, title in scene["headings"]:

@@ -11,7 +11,10 @@ import numpy as np
 
 import simulators as sim
 from simulators import Run, Topology, context
+from simulators.bugs import entry
 from simulators.bugs.code import CodeWriter
+from simulators.bugs.findings import Findings, findings_of
+from simulators.bugs.subject import Subject
 from simulators.calls import Call
 from simulators.errors import SimulatorWarning
 from simulators.faults import Fault
@@ -74,15 +77,24 @@ class Experiment:
         probed.run(context.probing.set, context.Probing())
         return ObservedRun.of(probed.run(self.run))
 
+    def search(
+        self, chosen: Sequence[type[Fault] | Fault], tries: int, variables: Mapping[int, str]
+    ) -> Findings:
+        """Search the job as `sim.find_bugs` does. `variables` is as for `code`."""
+        options = {"args": self.args, "topology": self.topology, "checksums": self.checksums}
+        subject = Subject(sim.run, self.program, self.world_size, {**options, "seed": 0})
+        done = entry.search(subject, chosen, tries=tries)
+        return findings_of(done, lambda faults: self.code(faults, variables))
+
     def endings(self) -> list[Ending | None]:
         """Return how each rank would end if an error stopped only the rank that raised it."""
         return replace(self, program=partial(_to_its_end, self.program)).run().results
 
-    def code(self, call: str, variables: Mapping[int, str]) -> str:
+    def code(self, faults: str | Sequence[Fault], variables: Mapping[int, str]) -> str:
         """Return Python that makes the healthy and the faulty run.
 
-        `call` is the expression that makes the fault. `variables` has the user's names for the
-        program and its arguments, by their id.
+        `faults` is a list, or the expression that makes one fault. `variables` has the user's names
+        for the program and its arguments, by their id.
         """
         writer = CodeWriter(variables)
         job, lines = [writer.program(self.program), str(self.world_size)], [""]
@@ -94,9 +106,13 @@ class Experiment:
             job.append(f"topology={network if network.isidentifier() else 'network'}")
         if writer.missing:
             lines.append(f"# First set {', '.join(writer.missing)} to what you gave the injector.")
-        lines[:0] = [*writer.imports, "from simulators import faults"]
-        faulty = [*job, "faults=[fault]", *["checksums=True"] * self.checksums, "check=False"]
-        lines += [f"fault = {call}", f"healthy = sim.run({', '.join(job)})"]
+        if isinstance(faults, str):
+            writer.imports.append("from simulators import faults")
+            definition, given = f"fault = {faults}", "faults=[fault]"
+        else:
+            definition, given = f"found = {writer.faults(faults)}", "faults=found"
+        faulty = [*job, given, *["checksums=True"] * self.checksums, "check=False"]
+        lines = [*writer.imports, *lines, definition, f"healthy = sim.run({', '.join(job)})"]
         return "\n".join([*lines, f"faulty = sim.run({', '.join(faulty)})"])
 
 

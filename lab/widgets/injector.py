@@ -1,8 +1,8 @@
 """Pick a fault, aim it, and see the faulty run beside the healthy one."""
 
 import sys
-import textwrap
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from time import monotonic
 from typing import Any
@@ -10,27 +10,25 @@ from typing import Any
 import ipywidgets
 
 from lab.examples import small_job
-from lab.plots import charts
-from lab.plots import network as network_plot
-from lab.plots import spread as spread_plot
-from lab.plots.style import NotebookFigure, new_figure, shortened
-from lab.scenes import faults
-from lab.scenes.experiment import Experiment, ObservedRun
+from lab.plots.side_by_side import of_search, with_fault
+from lab.plots.style import NotebookFigure
+from lab.scenes.experiment import Experiment
 from lab.scenes.fault_forms import TIMING, Aim, FaultForm, form_of, is_fault_class, kinds_on_offer
-from lab.scenes.fault_impact import corrupted_at, spread
 from lab.scenes.fault_options import FaultOptions, Target, label
-from lab.scenes.metrics import metrics
 from lab.scenes.network import Drawing
-from lab.scenes.playback import playback
 from lab.scenes.schema import Scene
 from lab.scenes.schema.traffic import TargetClick
-from lab.scenes.timeline import timeline
+from lab.scenes.side_by_side import search_scene, side_by_side
+from lab.widgets.comparison import TaskBar
 from lab.widgets.controls import ControlledView, Slider
-from simulators import Run, Topology, phrases, units
+from simulators import Run, Topology, context, phrases, units
+from simulators.bugs.aiming import check_can_be_aimed
+from simulators.bugs.findings import Findings
 from simulators.errors import InvalidRank, TopologyError
 from simulators.faults import Fault
 
 MOST_RANKS, FOR_GOOD = 64, "for good"
+TRIES, LONGEST_SEARCH = 100, 60  # the second is in real seconds, for which the kernel is busy
 
 
 class FaultInjector(ControlledView):
@@ -39,6 +37,10 @@ class FaultInjector(ControlledView):
     It offers the built-in faults, and every subclass of `faults.Fault` that is a variable where it
     is called. A class is aimed by its first arguments: `rank`; `a` and `b`; `src` and `dst`; or
     `ranks`. Its `at`, `nth`, `duration` and its first other number get sliders.
+
+    *Find bugs* searches as `sim.find_bugs` does, with delays and the chosen class of fault, and
+    shows the findings until a control is changed. It stops after 100 tries, after a minute, or when
+    you interrupt the kernel.
 
     Args:
         program: Run as by `sim.run`. It must work without faults. The default trains on a ring.
@@ -50,6 +52,7 @@ class FaultInjector(ControlledView):
         healthy: The run without the fault.
         faulty: The run with it, or None while the fault is refused.
         code: Python that makes both runs.
+        findings: What the latest search has found, or None before the first.
 
     Example:
         >>> injector = lab.FaultInjector(lambda rank: dist.barrier(), 2, fault="SocketFailure")
@@ -60,6 +63,8 @@ class FaultInjector(ControlledView):
     healthy: Run
     faulty: Run | None  # None while the fault is refused
     code: str
+    findings: Findings | None = None
+    _injected: Sequence[Fault]
 
     def __init__(
         self,
@@ -112,32 +117,50 @@ class FaultInjector(ControlledView):
             "checksums": ipywidgets.Checkbox(False),
         }
         self._offered: FaultForm | None = None  # what the controls are set up for
-        self._start()
+        self._button, self._bar = ipywidgets.Button(description="Find bugs"), TaskBar()
+        self._button.on_click(lambda _: self.search())
+        self._start(ipywidgets.Box([self._button, self._bar], layout={"flex_flow": "row wrap"}))
         self._scene_widget.on_msg(self._clicked)
+
+    def search(self, tries: int = TRIES) -> None:
+        """Search with delays and the chosen class of fault, as the button does."""
+        deadline = monotonic() + LONGEST_SEARCH
+
+        def report(task: str, done: int, total: int) -> None:
+            self._bar(task, done, total)
+            if total and monotonic() > deadline:
+                raise KeyboardInterrupt  # the search ends with what it has found
+
+        reporting = copy_context()
+        reporting.run(context.batch_progress.set, report)
+        job = replace(self._job, checksums=self.controls["checksums"].value)
+        self._button.disabled = True
+        try:
+            self.findings = reporting.run(job.search, self._to_try(), tries, self._variables)
+            self._scene = search_scene(self.findings)
+        finally:
+            self._button.disabled = False
+        self._scene_widget.draw(self._scene)
+        self._say("Change a control to go back to your own fault.")
+
+    def _to_try(self) -> list[type[Fault] | Fault]:
+        """Return the chosen class, or the fault as it is set if a search cannot make its like."""
+        kind = self._kinds[self.controls["fault"].value]
+        try:
+            check_can_be_aimed(kind)
+        except TypeError:
+            return [*self._injected]
+        return [kind]
 
     def figure(self) -> NotebookFigure:
         """Draw the view as it is now, as a Matplotlib figure."""
-        scene = self._scene
-        below = ["network", "metrics"] if "metrics" in scene["panels"] else ["network"]
-        findings = spread_plot.lines(scene["spread"]) if "spread" in scene else []
-        above = {"timeline": 2.8, "spread": spread_plot.LINE_HEIGHT * len(findings)}
-        above = above if findings else {}
-        # The last row is a mosaic of its own, so that the timeline's totals do not narrow it.
-        mosaic: Any = [*([name] for name in above), [[below]]]
-        heights = [*above.values(), 3.6]
-        with new_figure(11, 1.2 + sum(heights)) as figure:
-            axes = figure.subplot_mosaic(mosaic, height_ratios=heights)
-            told = [scene["title"], *self._told()[:2]]
-            figure.suptitle("\n".join(textwrap.fill(shortened(line, 220), 110) for line in told))
-            network_plot.network(axes["network"], scene["network"])
-            if findings:
-                spread_plot.findings(axes["spread"], findings)
-                charts.timeline(axes["timeline"], scene["timeline"], scene["folds"])
-            if "metrics" in axes:
-                charts.metric(axes["metrics"], scene["metrics"]["charts"][0], "step", True)
-        return figure
+        if "findings" in self._scene:
+            return of_search(self._scene)
+        return with_fault(self._scene, self._told()[:2])
 
     def __repr__(self) -> str:
+        if "findings" in self._scene:
+            return repr(self.findings)
         found = self._scene.get("spread")
         fates, returned = (found["ranks"], found["results"]) if found else ([], [])
         ranks = [f"{who}: {fate} (reached: {reached})" for who, reached, fate in fates]
@@ -227,32 +250,12 @@ class FaultInjector(ControlledView):
             job = replace(job, faults=[kind(*given, **named)])
             observed = job.observe()
         except (TypeError, ValueError, InvalidRank, TopologyError) as error:
-            self.faulty = None
+            self.faulty, self._injected = None, ()
             return scene | {
                 "panels": ["network", "spread", "code"],
                 "network": self._drawing.scene(job.world_size),
                 "refusal": f"{type(error).__name__}: {error}",
             }
-        self.faulty = observed.run
-        return scene | self._compared(job, observed)
-
-    def _compared(self, job: Experiment, observed: ObservedRun) -> Scene:
-        healthy, faulty, drawing = self.healthy, observed.run, self._drawing
-        corrupted = corrupted_at(self._healthy, observed)
-        story = faults.story(faulty)
-        if downstream := corrupted.keys() - faults.corrupted(faulty).keys():
-            story["lines"][0]["text"] += f" Later calls spread that to {phrases.ranks(downstream)}."
-        window = (0.0, max(healthy.time, faulty.time))
-        curves = ["metrics"] if healthy.record.metrics else []
-        return {
-            "panels": ["network", "spread", "timeline", *curves, "code"],
-            "window": window,
-            "folds": faults.folds([healthy, faulty], window),
-            "faults": story,
-            "network": faults.damaged(faulty, drawing, corrupted),
-            "playback": playback(faulty.record, drawing, window, None),
-            "timeline": timeline(faulty, None, window, healthy, corrupted),
-            "metrics": metrics({"healthy": healthy, "faulty": faulty}, "step"),
-            "spread": spread(self._healthy, observed, job.endings() if faulty.error else []),
-            "opensAt": min((fired.start for fired in faults.fired_faults(faulty)), default=0),
-        }
+        self.faulty, self._injected = observed.run, job.faults
+        endings = job.endings() if observed.run.error else []
+        return scene | side_by_side(self._healthy, observed, self._drawing, endings)

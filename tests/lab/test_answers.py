@@ -33,7 +33,11 @@ NAMES = {
     for name, value in vars(module).items()
     if isinstance(value, Exercise)
 }
-MARKS = {"pytorch_scripts": pytest.mark.pytorch, "large_runs": pytest.mark.slow}
+MARKS = {
+    "pytorch_scripts": pytest.mark.pytorch,
+    "large_runs": pytest.mark.slow,
+    "hidden_bugs": pytest.mark.slow,
+}
 
 
 def named(value):

@@ -10,8 +10,8 @@ import pytest
 
 import lab
 import simulators as sim
-from simulators.bugs.results import difference, shown
 from simulators import dist, nn, parallel
+from simulators.bugs.results import difference, shown
 
 
 def turned(injector, **values):

@@ -16,6 +16,7 @@ from lab.scenes.schema.runs import (
     MemoryScene,
     MetricsScene,
     SpreadScene,
+    SymptomScene,
     TimelineScene,
 )
 from lab.scenes.schema.tools import (
@@ -62,3 +63,8 @@ class Scene(TypedDict, total=False):
     spread: SpreadScene
     refusal: str  # why the chosen fault cannot be injected
     code: str  # Python that repeats the runs
+
+    # The parts of a search for bugs.
+    findings: list["Scene"]  # each has the injector's parts, and a symptom
+    account: str  # what was tried
+    symptom: SymptomScene

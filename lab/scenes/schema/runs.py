@@ -70,6 +70,21 @@ class TimelineOverview(TypedDict):
     detailed: tuple[float, float]  # the time for which single bars are sent too
 
 
+class PartingMark(NamedTuple):
+    """Where a faulty run first does something else than the healthy one."""
+
+    time: float
+    row: int | None  # None if the rank is not drawn
+
+
+class SymptomScene(TypedDict):
+    """How the run of a finding goes wrong, in words."""
+
+    text: str
+    parting: str  # the sentence on where the two runs part, if they do
+    note: str
+
+
 class TimelineScene(TypedDict):
     """A row of bars for each rank."""
 
@@ -88,6 +103,7 @@ class TimelineScene(TypedDict):
     sources: dict[str, str]  # the code at each line, such as "train.py:12"
     note: str
     caption: str  # the note without the advice to zoom, for a figure
+    parting: NotRequired[PartingMark]
 
 
 class MemorySeries(TypedDict):

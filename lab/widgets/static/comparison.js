@@ -1,7 +1,7 @@
 // A row for each way to divide a step and, below them, the timeline and the Python of the one that
 // is chosen. The planner and the comparison of strategies both use it.
 
-import { explain, html, legend, note, onKeys, panel, svg } from "./dom.js";
+import { arrowsAmong, explain, html, legend, note, panel, svg } from "./dom.js";
 import { Replay } from "./replay.js";
 import { bytes, seconds } from "./scales.js";
 import { codePanel } from "./spread.js";
@@ -73,15 +73,7 @@ function comparisonTable(comparison, choose) {
     heading(`Peak memory${limit}`, 2, swatches(memoryParts)),
   );
   const table = html("table", { "aria-label": noun }, head, rows.map(line));
-  const radios = [...table.querySelectorAll("input")];
-  radios.forEach((radio, i) => {
-    const move = (step) => () => {
-      const next = radios.at((i + step) % radios.length);
-      next.focus();
-      next.click();
-    };
-    onKeys(radio, { ArrowUp: move(-1), ArrowDown: move(1) }); // a notebook would keep these keys
-  });
+  arrowsAmong([...table.querySelectorAll("input")]);
   return html("div", { class: "cl-table" }, table);
 }
 

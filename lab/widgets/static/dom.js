@@ -81,6 +81,18 @@ export function tooltips(root) {
 export const pointIn = (canvas, event) =>
   new DOMPoint(event.clientX, event.clientY).matrixTransform(canvas.getScreenCTM().inverse());
 
+/** Let the up and down arrows move among radio buttons. A notebook would keep those keys. */
+export function arrowsAmong(radios) {
+  radios.forEach((radio, i) => {
+    const move = (step) => () => {
+      const next = radios.at((i + step) % radios.length);
+      next.focus();
+      next.click();
+    };
+    onKeys(radio, { ArrowUp: move(-1), ArrowDown: move(1) });
+  });
+}
+
 /** Handle keys by name, and keep them from scrolling the page or reaching the notebook. */
 export function onKeys(element, actions) {
   element.addEventListener("keydown", (event) => {

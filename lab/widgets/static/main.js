@@ -11,6 +11,7 @@ import { costsPanel } from "./costs.js";
 import { diagnosisPanel } from "./diagnosis.js";
 import { html, tooltips } from "./dom.js";
 import { faultsPanel } from "./faults.js";
+import { findingsList, symptomPanel } from "./findings.js";
 import { gridPanel } from "./grid.js";
 import { memoryPanel } from "./memory.js";
 import { networkPanel } from "./network.js";
@@ -45,6 +46,17 @@ const PANELS = {
 
 export function mount(parent, json, send) {
   const scene = JSON.parse(json);
+  const root = html(
+    "div",
+    // The second attribute keeps JupyterLab from taking keys such as the arrows for itself.
+    { class: "cl-root", "data-lm-suppress-shortcuts": "true" },
+    scene.findings ? findingsList(scene, sceneElements) : sceneElements(scene, send),
+  );
+  tooltips(root);
+  keepingPlace(parent, () => parent.replaceChildren(root));
+}
+
+function sceneElements(scene, send) {
   const replay = new Replay(scene);
   const panels = (names) =>
     html(
@@ -53,18 +65,14 @@ export function mount(parent, json, send) {
       names.map((name) => PANELS[name](scene, replay, send)),
     );
   const above = (name) => name === "diagnosis" || name === "costs";
-  const root = html(
-    "div",
-    // The second attribute keeps JupyterLab from taking keys such as the arrows for itself.
-    { class: "cl-root", "data-lm-suppress-shortcuts": "true" },
+  return [
     scene.window && html("h3", {}, scene.title),
+    scene.symptom && symptomPanel(scene, replay),
     scene.faults?.lines.length > 0 && faultsPanel(scene, replay),
     panels(scene.panels.filter(above)),
     replay.end > replay.start && player(replay),
     panels(scene.panels.filter((name) => !above(name))),
-  );
-  tooltips(root);
-  keepingPlace(parent, () => parent.replaceChildren(root));
+  ];
 }
 
 /** A new scene replaces every element, but the reader's focus and scrolling should stay. */

@@ -47,4 +47,5 @@ export function spreadPanel({ spread, refusal }) {
   );
 }
 
-export const codePanel = ({ code }) => panel("repeat", "In Python", html("pre", {}, code));
+export const codePanel = ({ code, symptom }) =>
+  panel("repeat", symptom ? "To see it again" : "In Python", html("pre", {}, code));

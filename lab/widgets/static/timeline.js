@@ -142,8 +142,17 @@ export function timelinePanel(scene, replay) {
     );
     const struck = svg("path", { class: "cl-strike", d: strikes.join("") });
     const breaks = axis.breaks(from, to, x, PLOT_TOP, bottom);
-    bars.replaceChildren(...grid, ...paths, struck, ...words, ...breaks);
+    bars.replaceChildren(...grid, ...paths, struck, ...words, ...breaks, ...partingMark());
     mark();
+  }
+
+  /** A ring where two runs part, with a line up through the healthy run at the same moment. */
+  function partingMark() {
+    const [time, row] = data.parting ?? [];
+    if (!(from <= time && time <= to)) return [];
+    const line = svg("line", { x1: x(time), x2: x(time), y1: PLOT_TOP, y2: bottom });
+    const ring = row !== null && svg("circle", { cx: x(time), cy: middleOf(row), r: 9 });
+    return [svg("g", { class: "cl-parting" }, line, ring)];
   }
 
   /** Whether another bar lies over this one's words. */
@@ -298,10 +307,14 @@ export function timelinePanel(scene, replay) {
   const errors = new Set(failed.map(({ call }) => data.texts[call.error]));
   const meanings = { ...LEGENDS, failed: [...errors].join(", ") };
   const coloured = used.filter((kind) => kind !== "micro-batch");
+  const ring = svg("circle", { class: "cl-parting", cx: 22, cy: 7, r: 5 });
   const tools = html(
     "div",
     { class: "cl-tools" },
-    legend(coloured.map((kind) => [sampleOf(kind), meanings[kind]])),
+    legend([
+      ...coloured.map((kind) => [sampleOf(kind), meanings[kind]]),
+      ...(data.parting ? [[ring, "the runs part"]] : []),
+    ]),
     button("+", "Zoom in", () => zoom(2)),
     button("−", "Zoom out", () => zoom(0.5)),
     button("All", "Show the whole run", all),
