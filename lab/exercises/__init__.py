@@ -4,6 +4,6 @@ Each lesson has a module of them here, written with the same few names that teac
 """
 
 from lab.exercises.attempt import Attempt
-from lab.exercises.checking import Exercise, Verdict, exercise
+from lab.exercises.checking import Exercise, Verdict, exercise, withhold_solutions
 
-__all__ = ["exercise", "Exercise", "Attempt", "Verdict"]
+__all__ = ["exercise", "Exercise", "Attempt", "Verdict", "withhold_solutions"]

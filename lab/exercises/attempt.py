@@ -1,24 +1,35 @@
 """What a checker is handed: the answer, a way to run it, and requirements to hold it to."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import simulators as sim
-from lab.exercises.budgets import where_the_bytes_went, where_the_time_went
+from lab.exercises import budgets
 from lab.exercises.differences import Name, brief, difference
-from simulators import dist, phrases, units
+from simulators import dist, mpi, phrases, units
 from simulators.errors import SimulatorError, SimulatorWarning
+from simulators.trace.steps import Step
 
 WALL_TIMEOUT = 10  # seconds
-PYTORCH_WALL_TIMEOUT = 90  # the first run also has to import it
+PROCESS_WALL_TIMEOUT = 90  # the first run also has to import PyTorch or mpi4py
 ROUNDING = 1 + 1e-9  # so that an answer that meets a budget exactly is within it
 MOST_DIFFERENCES = 4
 
 
 class Unmet(Exception):
-    """A requirement that the answer does not meet. The first one ends the check."""
+    """A requirement that the answer does not meet. The first one ends the check.
+
+    Attributes:
+        mistake: What to count it under, among a whole class's answers.
+    """
+
+    def __init__(self, message: str, mistake: str = "") -> None:
+        super().__init__(message)
+        self.mistake = mistake or message.partition("\n")[0]
 
 
 class Unanswered(Exception):
@@ -35,11 +46,21 @@ def with_other_advice(error: SimulatorError, advice: str) -> Unmet:
 
 
 @dataclass
-class Findings:
+class Scorecard:
     """What the verdict is made from, however the checker ends."""
 
+    out_of: float = 1
+    with_hidden: bool = False
+    has_hidden: bool = False  # whether the checker has asked
     run: sim.Run | None = None
+    time: float | None = None  # that was last held to a budget
     budgets_met: list[str] = field(default_factory=list)
+    stages: list[tuple[str, float]] = field(default_factory=list)  # with their points
+
+    @property
+    def points(self) -> float:
+        """The points of the stages that have been passed."""
+        return round(sum(points for _, points in self.stages), 9)
 
 
 class Attempt:
@@ -53,9 +74,18 @@ class Attempt:
         answer: What the reader passed: a function, a number, a plan or anything else.
     """
 
-    def __init__(self, answer: Any, findings: Findings) -> None:
+    def __init__(self, answer: Any, card: Scorecard) -> None:
         self.answer = answer
-        self._findings = findings
+        self._card = card
+
+    @property
+    def hidden(self) -> bool:
+        """Whether the hidden checks are to be made, as they are by `collective-lab grade`.
+
+        Put them under `if attempt.hidden:`, which `collective-lab assign` empties.
+        """
+        self._card.has_hidden = True
+        return self._card.with_hidden
 
     def run(self, program: Callable[..., Any], world_size: int, **options: Any) -> sim.Run:
         """Run a program as `sim.run` does, and return the `Run`.
@@ -71,8 +101,17 @@ class Attempt:
         The default `wall_timeout` is 90 s. Where PyTorch is missing, the check ends with a verdict
         that says how to install it.
         """
-        options = {"wall_timeout": PYTORCH_WALL_TIMEOUT, **options}
+        options = {"wall_timeout": PROCESS_WALL_TIMEOUT, **options}
         return self._keep(_quietly(sim.pytorch.run, program, world_size, **options))
+
+    def run_mpi(self, program: Callable[..., Any], world_size: int, **options: Any) -> sim.Run:
+        """Do as `run`, for a program that uses mpi4py, as `collective-lab mpiexec` would run it.
+
+        The program and the answer must import mpi4py inside their functions. It need not be
+        installed. The default `wall_timeout` is 90 s.
+        """
+        options = {"wall_timeout": PROCESS_WALL_TIMEOUT, **options}
+        return self._keep(_quietly(mpi.run, program, world_size, **options))
 
     def find_bugs(self, program: Callable[..., Any], world_size: int, **options: Any) -> None:
         """Search a program as `sim.find_bugs` does, and require that it finds no bug.
@@ -84,10 +123,11 @@ class Attempt:
         if found.was_stopped:
             raise KeyboardInterrupt  # half a search must not pass an answer
         for finding in found[:1]:
-            self._findings.run = finding.run
-            raise Unmet(f"{finding.summary}\n{finding.symptom}\n{finding.parting or ''}".rstrip())
+            self._card.run = finding.run
+            text = f"{finding.summary}\n{finding.symptom}\n{finding.parting or ''}"
+            raise Unmet(text.rstrip(), finding.symptom.partition("\n")[0])
         tried = f"{found.tries} tries on {phrases.counted(world_size, 'rank')}"
-        self._findings.budgets_met.append(f"The search found no bug in {tried}.")
+        self._card.budgets_met.append(f"The search found no bug in {tried}.")
 
     def call(self, *args: Any) -> Any:
         """Call an answer that is an ordinary function, and return its value.
@@ -145,29 +185,64 @@ class Attempt:
         faults = differences(results, ranks=1 if advice else run.world_size)
         lines = [f"{phrases.ranks(who)}: {what}" for what, who in phrases.grouped(faults).items()]
         listed = f"Wrong results {self._where()}:{phrases.bullets(lines, MOST_DIFFERENCES)}"
-        self.require(not faults, "\n".join([listed, *advice[:1]]))
+        if faults:
+            raise Unmet("\n".join([listed, *advice[:1]]), [*advice, "Wrong results."][0])
 
-    def limit_time(self, budget: units.Duration, *, advice: str = "") -> None:
+    def award(self, points: float, stage: str) -> None:
+        """Give `points` of the exercise's points for a stage, such as "right values".
+
+        Call it after the stage's requirements. The answer keeps these points whatever fails later,
+        and gets all that are left if nothing does.
+        """
+        self._card.stages.append((stage, checked_points(points)))
+        if self._card.points > self._card.out_of:
+            awarded, self._card.stages = self._card.points, self._card.stages[:-1]
+            raise ValueError(
+                f"The checker awards {awarded:g} points, but the exercise has "
+                f"{self._card.out_of:g}. Give @exercise a larger points=."
+            )
+
+    def limit_time(
+        self, budget: units.Duration, *, advice: str = "", per_step: bool = False
+    ) -> None:
         """Require that the run took at most `budget` of simulated time, such as "45 us".
 
         If it took longer, the verdict lists by line where the last rank's time went, and adds
-        `advice`.
+        `advice`. With `per_step`, the budget is for one training step, as in `Run.step`.
         """
+        used = self._card.time = self._step().time if per_step else self._latest().time
+        fact = "A step took {}" if per_step else "It took {}"
+        self._limit(budgets.TIME, fact, used, budget, advice)
 
-        def explain(run: sim.Run) -> str:
-            return f"{where_the_time_went(run)}\n{advice}".rstrip()
+    def limit_exposed(
+        self, budget: units.Duration, *, advice: str = "", per_step: bool = False
+    ) -> None:
+        """Require that no rank had more than `budget` of communication that compute did not hide.
 
-        limit = units.seconds(budget, "the budget")
-        self._limit("took", self._latest().time, limit, units.show_seconds, explain)
+        That is the time in which one of its transfers is under way, and it computes nothing.
+        Waiting for a late rank does not count. With `per_step`, the budget is for the mean rank in
+        one training step, as in `Run.step`.
+        """
+        used = self._step().exposed if per_step else budgets.most_exposed(self._latest())
+        fact = f"{'A step' if per_step else 'It'} left {{}} of communication exposed"
+        self._limit(budgets.EXPOSED, fact, used, budget, advice)
 
-    def limit_bytes(self, budget: units.Quantity) -> None:
+    def limit_bytes(self, budget: units.Quantity, *, advice: str = "") -> None:
         """Require that all ranks together sent at most `budget`, such as "2 MB".
 
-        If they sent more, the verdict lists the bytes by line.
+        If they sent more, the verdict lists the bytes by line, and adds `advice`.
         """
         sent = sum(pair["bytes"] for pair in self._latest().pairs)
-        limit = units.size(budget, "the budget")
-        self._limit("sent", sent, limit, units.show_size, where_the_bytes_went)
+        self._limit(budgets.BYTES, "It sent {}", sent, budget, advice)
+
+    def limit_memory(self, budget: units.Quantity, *, advice: str = "") -> None:
+        """Require that no rank's tensors ever held more than `budget`, such as "2 GB".
+
+        If they did, the verdict lists what they were at the peak, and adds `advice`. NumPy's arrays
+        do not count, so see to it that the answer works with tensors.
+        """
+        peak = max(self._latest().peak_memory)
+        self._limit(budgets.MEMORY, "It held up to {} for each rank", peak, budget, advice)
 
     def forbid(self, *calls: str) -> None:
         """Require that no rank made any of these `dist` calls, such as "all_reduce"."""
@@ -183,34 +258,43 @@ class Attempt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A program that mentions `attempt.answer` takes a copy to each rank, without earlier runs.
-        return Attempt, (self.answer, Findings())
+        return Attempt, (self.answer, Scorecard(with_hidden=self._card.with_hidden))
 
     def _keep(self, run: sim.Run) -> sim.Run:
-        self._findings.run = run
+        self._card.run = run
         if run.error is not None:
             raise run.error
         return run
 
     def _limit(
-        self,
-        verb: str,
-        used: float,
-        limit: float,
-        show: Callable[[float], str],
-        explain: Callable[[sim.Run], str],
+        self, kind: budgets.Resource, fact: str, used: float, budget: units.Quantity, advice: str
     ) -> None:
-        fact = f"It {verb} {show(used)} {self._where()}"
+        limit = kind.read(budget, "the budget")
+        fact = f"{fact.format(kind.show(used))} {self._where()}"
         if used > limit * ROUNDING:
-            raise Unmet(f"{fact}, over the budget of {show(limit)}.{explain(self._latest())}")
-        self._findings.budgets_met.append(f"{fact}, within the budget of {show(limit)}.")
+            text = f"{fact}, over the budget of {kind.show(limit)}.{kind.explain(self._latest())}"
+            raise Unmet(f"{text}\n{advice}".rstrip(), f"Over the budget for {kind.name}.")
+        self._card.budgets_met.append(f"{fact}, within the budget of {kind.show(limit)}.")
+
+    def _step(self) -> Step:
+        if (step := self._latest().step) is None:
+            raise Unmet("The run made no training step, since it had no backward pass.")
+        return step
 
     def _where(self) -> str:
         return f"on {phrases.counted(self._latest().world_size, 'rank')}"
 
     def _latest(self) -> sim.Run:
-        if self._findings.run is None:
+        if self._card.run is None:
             raise RuntimeError("The checker must call attempt.run before it judges a run.")
-        return self._findings.run
+        return self._card.run
+
+
+def checked_points(points: float) -> float:
+    """Return a number of points, and refuse anything else."""
+    if isinstance(points, bool) or not isinstance(points, Real) or not 0 <= points < math.inf:
+        raise ValueError(f"Points are a number from 0 up, not {brief(points)}.")
+    return float(points)
 
 
 def _quietly(start: Callable[..., sim.Run], *args: Any, **options: Any) -> sim.Run:

@@ -1,15 +1,19 @@
-"""Where a run's time and bytes went, for the verdict on a budget that it missed."""
+"""Where a run's time, bytes and memory went, for the verdict on a budget that it missed."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from simulators import Run, phrases
-from simulators.trace.activity import Stretch, stretches
+from simulators import Run, phrases, units
+from simulators.tensors.memory import CATEGORIES
+from simulators.trace.activity import Stretch, common, in_flight, joined, stretches
 from simulators.trace.record import CallRow
 from simulators.trace.traffic import Traffic
 from simulators.units import show_seconds, show_size
 
 MOST_ITEMS = 4
 NEGLIGIBLE = 0.001  # of a rank's time
+HELD_AS = {"optimizer": "the optimizer's state", "buffers": "other tensors"}
 
 
 def where_the_time_went(run: Run) -> str:
@@ -47,6 +51,45 @@ def where_the_bytes_went(run: Run) -> str:
     items.sort(key=lambda item: item[0], reverse=True)
     lines = [f"{show_size(sent)} {place}" for sent, place in items]
     return f" The ranks sent:{phrases.bullets(lines, MOST_ITEMS)}"
+
+
+def where_the_memory_went(run: Run) -> str:
+    """List what the fullest rank held at its peak, the most first."""
+    peak = max(run.memory, key=lambda row: row["total"], default=None)
+    if peak is None:
+        return ""
+    held = sorted((name for name in CATEGORIES if peak[name]), key=peak.get, reverse=True)
+    lines = [f"{show_size(peak[name])} of {HELD_AS.get(name, name)}" for name in held]
+    return f" At {show_seconds(peak['time'])}, rank {peak['rank']} held:{phrases.bullets(lines)}"
+
+
+def most_exposed(run: Run) -> float:
+    """Return the most seconds for which any rank had a transfer under way and computed nothing."""
+    computing = defaultdict(list)
+    for span in run.record.spans:
+        if span.kind == "compute":
+            computing[span.rank].append((span.start, span.end))
+    exposed = [
+        sum(end - start for start, end in moving)
+        - sum(end - start for start, end in common(moving, joined(computing[rank])))
+        for rank, moving in in_flight(run.record).items()
+    ]
+    return round(max([0.0, *exposed]), 15)  # so that a budget of 0 can be met
+
+
+class Resource(NamedTuple):
+    """Something that a budget limits, with how to read an amount, show it and account for it."""
+
+    name: str
+    read: Callable[[Any, str], float]
+    show: Callable[[float], str]
+    explain: Callable[[Run], str]
+
+
+TIME = Resource("time", units.seconds, show_seconds, where_the_time_went)
+EXPOSED = Resource("exposed communication", units.seconds, show_seconds, where_the_time_went)
+BYTES = Resource("bytes", units.size, show_size, where_the_bytes_went)
+MEMORY = Resource("memory", units.size, show_size, where_the_memory_went)
 
 
 def _on_latency(run: Run, own: list[Stretch]) -> str:

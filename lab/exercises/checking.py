@@ -7,11 +7,12 @@ import linecache
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType
 from typing import Any, Literal
 
 import simulators as sim
-from lab.exercises.attempt import Attempt, Findings, Unanswered, Unmet
+from lab.exercises.attempt import Attempt, Scorecard, Unanswered, Unmet, checked_points
 from simulators import phrases
 from simulators.code_origin import is_users_file
 from simulators.errors import SimulatorError
@@ -25,7 +26,11 @@ ON_NONE = (
     "Something there is None. A .grad is None until backward(). A dist call works in place and "
     "returns None, unless async_op=True asks it for a handle."
 )
+MORE_TO_COME = "There are also hidden checks, which are made when this is graded."
+NO_SOLUTION = "The solution of this exercise is not in your copy. Try show_hint()."
 DOES_NOTHING = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}
+
+_solutions_are_withheld = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,42 +43,70 @@ class Verdict:
         message: The budgets that were met, or else what is wrong, with the run's warnings and
             what the ranks printed.
         run: The checker's latest `Run`, for `lab.show`, or None.
+        points: All the exercise's points if it passed, or else those of the stages that it passed.
+        out_of: The exercise's points.
+        stages: The name and the points of each stage that it passed.
+        time: The simulated seconds that were last held to a budget. With no budget for time, they
+            are those of `run`.
+        mistake: One line on what is wrong, which answers with the same mistake have in common.
     """
 
     title: str
     status: Literal["passed", "wrong", "unanswered"]
     message: str
     run: sim.Run | None = None
+    points: float = 0
+    out_of: float = 1
+    stages: tuple[tuple[str, float], ...] = ()
+    time: float | None = None
+    mistake: str = ""
 
     def __bool__(self) -> bool:
         return self.status == "passed"
 
     def __repr__(self) -> str:
-        return f"{HEADINGS[self.status]}: {self.title}\n{self.message}".rstrip()
+        score = ""
+        if self.out_of != 1 or self.stages:
+            passed = "" if self else ", ".join(stage for stage, _ in self.stages)
+            score = f" ({self.points:g} of {self.out_of:g} points{passed and f', for {passed}'})"
+        return f"{HEADINGS[self.status]}: {self.title}{score}\n{self.message}".rstrip()
 
 
 class Exercise:
     """A task with a checker, a hint and a reference solution, as `@exercise` makes it.
 
-    Checkers give feedback, and are no defence against cheating: they run in the reader's own
-    kernel, and the solution is there for the asking.
+    A check in the reader's own kernel gives feedback, and is no defence against cheating. For a
+    class, `collective-lab assign` makes a copy without solutions, and `collective-lab grade` marks
+    what is handed in.
 
     Attributes:
         title: The name that a verdict starts with.
         hint: What `show_hint` prints.
-        solution: An answer that passes.
+        points: What an answer that passes is worth.
     """
 
-    def __init__(self, checker: Checker, title: str, hint: str, solution: Any) -> None:
-        self.title, self.hint, self.solution = title, hint, solution
-        self._checker = checker
+    def __init__(
+        self, checker: Checker, title: str, hint: str, solution: Any = None, points: float = 1
+    ) -> None:
+        self.title, self.hint, self.points = title, hint, checked_points(points)
+        self._checker, self._solution = checker, solution
 
-    def check(self, answer: Any) -> Verdict:
+    @property
+    def solution(self) -> Any:
+        """An answer that passes, or None if there is none or it is withheld."""
+        return None if _solutions_are_withheld else self._solution
+
+    @solution.setter
+    def solution(self, answer: Any) -> None:
+        self._solution = answer
+
+    def check(self, answer: Any, *, hidden: bool = False) -> Verdict:
         """Run the checker on `answer`, and return the verdict. Only Ctrl-C raises.
 
         An answer is unanswered if it is None or `...`, has an empty body, or reaches a
         `raise NotImplementedError` of its own. Any other exception makes it wrong, even one in
-        the checker, so test that your own solution passes.
+        the checker, so test that your own solution passes. With `hidden`, the checks under
+        `if attempt.hidden:` are made too.
 
         Example:
             >>> from lab.exercises import exercise
@@ -86,26 +119,32 @@ class Exercise:
             >>> rounds.check(...).status
             'unanswered'
         """
+        card = Scorecard(self.points, hidden)
+        verdict = partial(Verdict, self.title, out_of=self.points)
         if _is_blank(answer):
-            return Verdict(self.title, "unanswered", WRITE_IT)
-        findings = Findings()
+            return verdict("unanswered", WRITE_IT)
         try:
-            self._checker(Attempt(answer, findings))
+            self._checker(Attempt(answer, card))
         except (Exception, SystemExit) as error:
+            verdict = partial(verdict, points=card.points, stages=tuple(card.stages))
             if reminder := _what_is_left_to_write(error):
-                return Verdict(self.title, "unanswered", reminder)
-            lines = [_explain(error, findings.run), *_clues(findings.run)]
-            return Verdict(self.title, "wrong", "\n".join(lines), findings.run)
-        return Verdict(self.title, "passed", "\n".join(findings.budgets_met), findings.run)
+                return verdict("unanswered", reminder)
+            message = "\n".join([_explain(error, card.run), *_clues(card.run)])
+            return verdict("wrong", message, card.run, time=_time(card), mistake=_mistake(error))
+        message = "\n".join(card.budgets_met + [MORE_TO_COME] * (card.has_hidden and not hidden))
+        stages = tuple(card.stages)
+        return verdict("passed", message, card.run, self.points, stages=stages, time=_time(card))
 
     def show_hint(self) -> None:
         """Print a hint, which does not give the answer away."""
         print(textwrap.fill(self.hint, 88))
 
     def show_solution(self) -> None:
-        """Print the reference solution: a function's source, or any other value's `repr`."""
-        if isinstance(self.solution, FunctionType):
-            print(textwrap.dedent(inspect.getsource(self.solution)), end="")
+        """Print the reference solution: the source of a function or a class, or else its `repr`."""
+        if self.solution is None:
+            print(NO_SOLUTION)
+        elif isinstance(self.solution, FunctionType | type):
+            print(textwrap.dedent(_source(self.solution)), end="")
         else:
             print(repr(self.solution))
 
@@ -113,13 +152,16 @@ class Exercise:
         return f"<Exercise: {self.title}>"
 
 
-def exercise(title: str, *, hint: str, solution: Any) -> Callable[[Checker], Exercise]:
+def exercise(
+    title: str, *, hint: str, solution: Any = None, points: float = 1
+) -> Callable[[Checker], Exercise]:
     """Return a decorator that turns a checker into an `Exercise`.
 
     A checker is a function that takes an `Attempt`. It runs the answer and states requirements.
 
     Args:
         solution: An answer that passes.
+        points: What that is worth. `Attempt.award` gives some of them for each stage.
 
     Example:
         >>> from lab.exercises import exercise
@@ -136,7 +178,34 @@ def exercise(title: str, *, hint: str, solution: Any) -> Callable[[Checker], Exe
     """
     if not isinstance(title, str):
         raise TypeError('Write @exercise("A title", hint="...", solution=...) above the checker.')
-    return lambda checker: Exercise(checker, title, hint, solution)
+    return lambda checker: Exercise(checker, title, hint, solution, points)
+
+
+def withhold_solutions() -> None:
+    """Make every exercise keep its solution to itself, until Python is restarted.
+
+    The students' copy of one of the lab's own lessons begins with this call. It keeps honest
+    students from a glance, and no more: those solutions are public, in the source of the lab.
+    """
+    global _solutions_are_withheld
+    _solutions_are_withheld = True
+
+
+def _source(solution: FunctionType | type) -> str:
+    try:
+        return inspect.getsource(solution)
+    except (OSError, TypeError):  # as for a class that a cell has defined
+        return f"{solution!r}\n"
+
+
+def _time(card: Scorecard) -> float | None:
+    return card.run.time if card.time is None and card.run else card.time
+
+
+def _mistake(error: BaseException) -> str:
+    if isinstance(error, Unmet):
+        return error.mistake
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _is_blank(answer: Any) -> bool:
