@@ -3,6 +3,7 @@
 from IPython.core.getipython import get_ipython as _get_ipython
 
 from lab import display as _display
+from lab.course_progress import CourseProgress
 from lab.display import show
 from lab.sweeps.plot import plot_sweep
 from lab.sweeps.running import replay, sweep
@@ -27,6 +28,7 @@ from lab.widgets.views import (
 from simulators import code_origin as _code_origin
 
 __all__ = [
+    "CourseProgress",
     "Dashboard",
     "DiagnosisView",
     "ErrorAtlas",
