@@ -12,7 +12,7 @@ os.environ["TQDM_DISABLE"] = "1"  # whether a progress bar appears depends on th
 # A shell's background job starts with Ctrl-C ignored, and the tests that press it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-PYTORCH_LESSON = "17-your-own-pytorch-script.ipynb"
+PYTORCH_LESSONS = ("17-your-own-pytorch-script.ipynb", "project.ipynb")
 SLOW_LESSONS = (
     "15-experiments-on-dask.ipynb",
     "18-planning-a-large-run.ipynb",
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name in SLOW_LESSONS:
             item.add_marker(pytest.mark.slow)
-        if item.path.name == PYTORCH_LESSON or item.get_closest_marker("pytorch"):
+        if item.path.name in PYTORCH_LESSONS or item.get_closest_marker("pytorch"):
             item.add_marker(pytest.mark.slow)
             if reason := _why_pytorch_cannot_run():
                 item.add_marker(pytest.mark.skip(reason=reason))
