@@ -38,14 +38,16 @@ peers: .venv/installed
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch==2.13.0 mpi4py mpich pytest-mpi
 
 # The libraries that the tests run on simulated ranks. torchtitan imports Triton, which is kept
-# apart, since PyTorch would notice it in all the other tests.
+# apart, since PyTorch would notice it in all the other tests. So is nbgrader, which JupyterLab would.
 clients: peers
 	$(BIN)/python -m pip install --quiet -c constraints.txt accelerate transformers lightning torchtitan
 	test -d .venv/triton || test "$$(uname)" != Linux || \
 		$(BIN)/python -m pip install --quiet --no-deps --target .venv/triton triton==3.9.0
+	test -d .venv/nbgrader || $(BIN)/python -m pip install --quiet --no-deps --target .venv/nbgrader \
+		nbgrader==0.9.6 alembic==1.20.1 Mako==1.4.3 rapidfuzz==4.0.1
 
 bench: peers
-	for name in accuracy speed tensors parallel planning asynchrony rpc bugs backends pytorch sweeps lessons_and_views; do \
+	for name in accuracy speed tensors parallel planning asynchrony rpc bugs grading backends pytorch sweeps lessons_and_views; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

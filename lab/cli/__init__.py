@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from lab import fault_flags
-from lab.cli import bench, fitting, jobs, launchers, lessons, mpiexec, plan
+from lab.cli import bench, classes, fitting, jobs, launchers, lessons, mpiexec, plan
 from lab.cli.arguments import add_machine, count, in_flags
 from simulators.calibration.nccl_rows import ITEM_SIZES
 from simulators.collectives.kinds import KINDS
@@ -100,6 +100,10 @@ def _parser() -> argparse.ArgumentParser:
     mpiexec.add_arguments(commands.add_parser("mpiexec", help=summary, allow_abbrev=False))
     summary = "find the fastest layouts in which a model fits on a cluster"
     plan.add_arguments(commands.add_parser("plan", help=summary, allow_abbrev=False))
+    summary = "make the students' copy of a lesson, without solutions and hidden checks"
+    classes.add_assign(commands.add_parser("assign", help=summary, allow_abbrev=False))
+    summary = "grade a folder or a zip of hand-ins with a lesson's checkers"
+    classes.add_grade(commands.add_parser("grade", help=summary, allow_abbrev=False))
     summary = "fit a topology to logs of nccl-tests"
     _add_calibrate(commands.add_parser("calibrate", help=summary, allow_abbrev=False))
     summary = "print the table that nccl-tests would, from the simulator"

@@ -4,13 +4,9 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from lab.course import SOURCE
 from simulators import fileio
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the notebooks inside the package. A checkout has them beside it.
-SOURCE = (
-    _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
-)
 FIRST = "01-tour.ipynb"
 
 

@@ -186,7 +186,9 @@ class Attempt:
         lines = [f"{phrases.ranks(who)}: {what}" for what, who in phrases.grouped(faults).items()]
         listed = f"Wrong results {self._where()}:{phrases.bullets(lines, MOST_DIFFERENCES)}"
         if faults:
-            raise Unmet("\n".join([listed, *advice[:1]]), [*advice, "Wrong results."][0])
+            raise Unmet(
+                "\n".join([listed, *advice[:1]]), [*advice, f"Wrong results: {faults[0][0]}"][0]
+            )
 
     def award(self, points: float, stage: str) -> None:
         """Give `points` of the exercise's points for a stage, such as "right values".
@@ -211,8 +213,10 @@ class Attempt:
         `advice`. With `per_step`, the budget is for one training step, as in `Run.step`.
         """
         used = self._card.time = self._step().time if per_step else self._latest().time
-        fact = "A step took {}" if per_step else "It took {}"
-        self._limit(budgets.TIME, fact, used, budget, advice)
+        if per_step:
+            self._limit(budgets.TIME.per_step(), "A step took {}", used, budget, advice)
+        else:
+            self._limit(budgets.TIME, "It took {}", used, budget, advice)
 
     def limit_exposed(
         self, budget: units.Duration, *, advice: str = "", per_step: bool = False
@@ -225,7 +229,8 @@ class Attempt:
         """
         used = self._step().exposed if per_step else budgets.most_exposed(self._latest())
         fact = f"{'A step' if per_step else 'It'} left {{}} of communication exposed"
-        self._limit(budgets.EXPOSED, fact, used, budget, advice)
+        kind = budgets.EXPOSED.per_step() if per_step else budgets.EXPOSED
+        self._limit(kind, fact, used, budget, advice)
 
     def limit_bytes(self, budget: units.Quantity, *, advice: str = "") -> None:
         """Require that all ranks together sent at most `budget`, such as "2 MB".
@@ -242,7 +247,7 @@ class Attempt:
         do not count, so see to it that the answer works with tensors.
         """
         peak = max(self._latest().peak_memory)
-        self._limit(budgets.MEMORY, "It held up to {} for each rank", peak, budget, advice)
+        self._limit(budgets.MEMORY, "A GPU's memory peaked at {}", peak, budget, advice)
 
     def forbid(self, *calls: str) -> None:
         """Require that no rank made any of these `dist` calls, such as "all_reduce"."""
@@ -267,13 +272,13 @@ class Attempt:
         return run
 
     def _limit(
-        self, kind: budgets.Resource, fact: str, used: float, budget: units.Quantity, advice: str
+        self, kind: budgets.Resource, fact: str, used: float, budget: object, advice: str
     ) -> None:
         limit = kind.read(budget, "the budget")
         fact = f"{fact.format(kind.show(used))} {self._where()}"
         if used > limit * ROUNDING:
             text = f"{fact}, over the budget of {kind.show(limit)}.{kind.explain(self._latest())}"
-            raise Unmet(f"{text}\n{advice}".rstrip(), f"Over the budget for {kind.name}.")
+            raise Unmet(f"{text}\n{advice}".rstrip(), kind.mistake)
         self._card.budgets_met.append(f"{fact}, within the budget of {kind.show(limit)}.")
 
     def _step(self) -> Step:

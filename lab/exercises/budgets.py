@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from simulators import Run, phrases, units
 from simulators.tensors.memory import CATEGORIES
 from simulators.trace.activity import Stretch, common, in_flight, joined, stretches
 from simulators.trace.record import CallRow
+from simulators.trace.steps import steps_by_rank
 from simulators.trace.traffic import Traffic
 from simulators.units import show_seconds, show_size
 
@@ -16,9 +18,9 @@ NEGLIGIBLE = 0.001  # of a rank's time
 HELD_AS = {"optimizer": "the optimizer's state", "buffers": "other tensors"}
 
 
-def where_the_time_went(run: Run) -> str:
+def where_the_time_went(run: Run, in_last_step: bool = False) -> str:
     """List what the rank that finished last spent its time on, by line, the longest first."""
-    everybodys = list(stretches(run.record))
+    everybodys = list(_in_last_step(run) if in_last_step else stretches(run.record))
     if not everybodys:
         return ""
     rank = min(everybodys, key=lambda stretch: (-stretch.end, stretch.rank)).rank
@@ -27,12 +29,16 @@ def where_the_time_went(run: Run) -> str:
     for stretch in own:
         op = stretch.call.op if stretch.call else ""
         by_place[stretch.activity, op, stretch.line].append(stretch)
+    since = own[0].start if in_last_step else 0
     lines = [
-        f"{show_seconds(_duration(alike))} {_doing(run, alike)}"
+        f"{show_seconds(_duration(alike))} {_doing(run, alike, since)}"
         for alike in sorted(by_place.values(), key=_duration, reverse=True)
         if _duration(alike) >= NEGLIGIBLE * _duration(own)
     ]
-    return f" Rank {rank} spent:{phrases.bullets(lines, MOST_ITEMS)}{_on_latency(run, own)}"
+    listed = phrases.bullets(lines, MOST_ITEMS)
+    if in_last_step:
+        return f" In its last step, rank {rank} spent:{listed}"
+    return f" Rank {rank} spent:{listed}{_on_latency(run, own)}"
 
 
 def where_the_bytes_went(run: Run) -> str:
@@ -58,7 +64,7 @@ def where_the_memory_went(run: Run) -> str:
     peak = max(run.memory, key=lambda row: row["total"], default=None)
     if peak is None:
         return ""
-    held = sorted((name for name in CATEGORIES if peak[name]), key=peak.get, reverse=True)
+    held = sorted((name for name in CATEGORIES if peak[name]), key=lambda name: -peak[name])
     lines = [f"{show_size(peak[name])} of {HELD_AS.get(name, name)}" for name in held]
     return f" At {show_seconds(peak['time'])}, rank {peak['rank']} held:{phrases.bullets(lines)}"
 
@@ -85,11 +91,29 @@ class Resource(NamedTuple):
     show: Callable[[float], str]
     explain: Callable[[Run], str]
 
+    @property
+    def mistake(self) -> str:
+        """What all answers that need too much of it have in common."""
+        return f"Over the budget for {self.name}."
+
+    def per_step(self) -> "Resource":
+        """Return the same resource, for a budget of one training step."""
+        return self._replace(explain=partial(where_the_time_went, in_last_step=True))
+
 
 TIME = Resource("time", units.seconds, show_seconds, where_the_time_went)
 EXPOSED = Resource("exposed communication", units.seconds, show_seconds, where_the_time_went)
 BYTES = Resource("bytes", units.size, show_size, where_the_bytes_went)
 MEMORY = Resource("memory", units.size, show_size, where_the_memory_went)
+
+
+def _in_last_step(run: Run) -> list[Stretch]:
+    """Return the parts of all stretches that lie in their ranks' last steps, in order."""
+    steps, found = steps_by_rank(run.record), []
+    for stretch in stretches(run.record):
+        for start, end in common([(stretch.start, stretch.end)], steps.get(stretch.rank, [])[-1:]):
+            found.append(stretch._replace(start=start, end=end))
+    return sorted(found, key=lambda stretch: stretch.start)
 
 
 def _on_latency(run: Run, own: list[Stretch]) -> str:
@@ -107,7 +131,7 @@ def _duration(alike: list[Stretch]) -> float:
     return sum(stretch.end - stretch.start for stretch in alike)
 
 
-def _doing(run: Run, alike: list[Stretch]) -> str:
+def _doing(run: Run, alike: list[Stretch], since: float) -> str:
     activity, line = alike[0].activity, alike[0].line
     calls = [stretch.call for stretch in alike if stretch.call]
     if activity == "compute":
@@ -119,6 +143,7 @@ def _doing(run: Run, alike: list[Stretch]) -> str:
     # Async calls overlap, so a rank may wait for just one of those that a line made.
     made = {(call.rank, call.op, call.line) for call in calls}
     rows = [row for row in run.record.calls if (row.rank, row.op, row.line) in made]
+    rows = [row for row in rows if row.end > since or not since]
     return f"communicating at {line}, {_calls(rows)}"
 
 

@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning"),  # from PyTorch's imports
 ]
 
-PROJECT = Path(__file__).parents[2] / "examples" / "data-parallel-project"
+PROJECT = Path(__file__).parents[3] / "examples" / "data-parallel-project"
 PARTS = {"naive": 20, "flat": 20, "overlapped": 30, "sharded": 30}
 RIGHT = {
     "naive": "SumThenDivide",

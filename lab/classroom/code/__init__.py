@@ -1,0 +1,1 @@
+"""Notebooks and scripts as programs: their cells, their statements, and what those need."""
