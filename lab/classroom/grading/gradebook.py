@@ -88,7 +88,7 @@ class Gradebook:
         """Return an exercise's mistakes, the commonest first. Figures and lines tell none apart."""
         found: dict[str, Mistake] = {}
         for student, mark in self._marks(name, "wrong"):
-            text = PLACE.sub("", mark.mistake)
+            text = PLACE.sub("", mark.mistake).rstrip(":")
             found.setdefault(FIGURE.sub("", text), Mistake(text, [])).students.append(student)
         return sorted(found.values(), key=lambda mistake: -len(mistake.students))
 
@@ -118,7 +118,7 @@ class Gradebook:
             lines += ["", f"{question.title} ({question.name}): {self.tally(question.name)}"]
             for text, students in self.mistakes(question.name)[:MOST_MISTAKES]:
                 lines.append(f"  {len(students):>3} × {shortened(text, 140)}")
-            if len(ranking := self.ranking(question.name)) > 1:
+            if ranking := self.ranking(question.name):
                 best = [f"{units.show_seconds(x.time)} ({_some(x.students)})" for x in ranking]
                 lines.append(f"  Fastest: {', '.join(best[:MOST_RANKED])}")
         lines.append("")
