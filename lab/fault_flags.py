@@ -62,7 +62,7 @@ def parse_faults(text: str, variables: Mapping[str, Any]) -> list[Fault]:
     The text is never run. It may hold only classes of faults, triggers and literals.
 
     Example:
-        >>> parse_faults("Crash(1, at=OnCall('barrier', nth=2))", {})
+        >>> lab.fault_flags.parse_faults("Crash(1, at=OnCall('barrier', nth=2))", {})
         [Crash(1, at=OnCall(op='barrier', nth=2))]
     """
     try:

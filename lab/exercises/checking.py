@@ -89,7 +89,7 @@ class Exercise:
         self, checker: Checker, title: str, hint: str, solution: Any = None, points: float = 1
     ) -> None:
         self.title, self.hint, self.points = title, hint, checked_points(points)
-        self._checker, self._solution = checker, solution
+        self._solution, self._checker = solution, checker
 
     @property
     def solution(self) -> Any:

@@ -240,7 +240,7 @@ def _pickled_parts(value: Any) -> tuple[Any, ...]:
             renamed.get(name, name): item
             for name, item in state.items()
             if not isinstance(getattr(type(value), str(name), None), cached_property)
-            if not (name in usual and item is usual[name])
+            if not (name in usual and type(item) is type(usual[name]) and item == usual[name])
         } or None
     return make, arguments, state, list(items or ()), list(pairs or ())
 

@@ -7,6 +7,7 @@ which its function uses. These tables let that code be renamed and grow, with no
 from types import FunctionType
 from typing import Any
 
+from lab.exercises import Exercise, Verdict
 from simulators import Topology, nn
 from simulators.asynchrony import DistributedOptimizer
 from simulators.trace.record import FaultRow, Record, TransferSpec
@@ -20,17 +21,24 @@ _RENAMED = {
     "simulators.trace.record:TransferSpec": "simulators.trace.record:Shipment",
 }
 
-RENAMED_ATTRIBUTES: dict[type, dict[str, str]] = {DistributedOptimizer: {"_membership": "_roster"}}
+RENAMED_ATTRIBUTES: dict[type, dict[str, str]] = {
+    DistributedOptimizer: {"_membership": "_roster"},
+    Exercise: {"_solution": "solution"},
+}
 
 ADDED_FIELDS: dict[type, tuple[str, ...]] = {
     Topology: ("storage",),  # which `fingerprint.py` adds where there is one
-    Record: ("refusals", "notes", "op_costs", "representatives"),
+    Record: ("refusals", "notes", "op_costs", "representatives", "probe"),
+    Verdict: ("points", "out_of", "stages", "time", "mistake"),
     TransferSpec: ("siblings",),
     FaultRow: ("action", "label"),
 }
 """Later fields that follow from the others, and are left out. In a tuple they must be the last."""
 
-ADDED_ATTRIBUTES: dict[type, dict[str, Any]] = {nn.Embedding: {"sparse": False}}
+ADDED_ATTRIBUTES: dict[type, dict[str, Any]] = {
+    nn.Embedding: {"sparse": False},
+    Exercise: {"points": 1.0},
+}
 """Later attributes, which are left out while they have the value that means what it did before."""
 
 _ADDED_WRAPPERS = {

@@ -5,7 +5,9 @@ import lab
 import simulators as sim
 from simulators import dist, errors, faults
 
-NAMES = [name for name in faults.__all__ if not name.endswith(("Fault", "OnCall", "OnMessage"))]
+NAMES = [
+    name for name in faults.__all__ if not name.endswith(("Fault", "OnCall", "OnMessage", "OnFile"))
+]
 SLOW = sim.Topology.switch(3, bandwidth=1000, latency=0)
 counter = [0]
 

@@ -29,6 +29,13 @@ def test_the_librarys_objects_keep_their_fingerprints():
     assert changed == []
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they differ between Pythons")
+def test_an_exercise_and_a_verdict_keep_theirs():
+    made = lab.exercises.exercise("A", hint="B", solution=1)(print)
+    assert fingerprint([made]) == "8454644cf997683d34aa"
+    assert fingerprint([lab.exercises.Verdict("A", "passed", "")]) == "cbe23cb3d2e4196e823b"
+
+
 def test_a_later_attribute_counts_once_it_is_set():
     table = sim.nn.Embedding(2, 2)
     dense, table.sparse = fingerprint(table), True
