@@ -183,8 +183,9 @@ def _packed_reply(value: Any, error: BaseException | None, what: str) -> Packet:
         error.__traceback__ = without_our_frames(error.__traceback__, keep_innermost=True)
     try:
         return pack((value, error), what)
-    except Exception:
-        if error is not None:  # its text and its traceback can travel, although it cannot
-            text = f"{type(error).__name__}: {error}"
-            failure = RuntimeError(text).with_traceback(error.__traceback__)
-        return pack((None, failure), what)
+    except Exception as failure:
+        if error is None:
+            return pack((None, failure), what)
+        # Its text and its traceback can travel, although it cannot.
+        stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+        return pack((None, stand_in.with_traceback(error.__traceback__)), what)

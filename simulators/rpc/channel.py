@@ -9,7 +9,7 @@ import numpy as np
 
 from simulators.buffers import Buffer
 from simulators.calls import Call
-from simulators.errors import SimulatorError
+from simulators.errors import ExecutionError, SimulatorError
 from simulators.runtime.call_buffers import CallBuffers
 
 
@@ -35,14 +35,14 @@ class RpcChannel:
         call.buffered, call.shape, call.numel = True, (nbytes,), nbytes
         if call.peer == call.rank:
             self._to_itself[call.index] = message
-            self._rank.submit(call, [])
+            self._submit(call, [])
         else:
             data = np.frombuffer(pickle.dumps(message, 5), np.uint8)
-            self._rank.submit(call, [Buffer(data, data.size)])
+            self._submit(call, [Buffer(data, data.size)])
 
     def receive(self, call: Call) -> CallBuffers:
         """Start a receive."""
-        receive: CallBuffers = self._rank.submit(call, [])
+        receive = self._submit(call, [])
         receive.waited = True  # `shutdown` sees to those that the program does not wait for
         self._receives[receive] = None
         return receive
@@ -66,3 +66,10 @@ class RpcChannel:
             receive, _ = self._receives.popitem()
             with suppress(SimulatorError):
                 self._rank.poll(receive, cancels=True)
+
+    def _submit(self, call: Call, inputs: list[Buffer]) -> CallBuffers:
+        """Repeat a call whose kernel has failed, as no program could do for a worker thread."""
+        while True:
+            with suppress(ExecutionError):
+                buffers: CallBuffers = self._rank.submit(call, inputs)
+                return buffers

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from simulators import units
+from simulators import context, units
 from simulators.dist.caller import Caller
 from simulators.errors import InvalidOperation, RankError
 from simulators.futures import Future, in_background
@@ -58,6 +58,15 @@ class RRef:
         """Return whether this rank holds the value."""
         return self._future is not None
 
+    def confirmed_by_owner(self) -> bool:
+        """Return whether the owner has answered the `remote` call that made this reference.
+
+        It is always true on the owner, and for a reference that came in an RPC.
+        """
+        if self.is_owner() or self._creation is None:
+            return True
+        return self._creation.done() and self._creation._error is None
+
     def local_value(self) -> Any:
         """On the owner, return the value itself, once it has been made."""
         if self._future is None:
@@ -70,7 +79,8 @@ class RRef:
     def to_here(self, timeout: units.Duration = UNSET) -> Any:
         """Return a copy of the value, or on the owner the value itself.
 
-        If the function that was to make it has failed, its error is raised here.
+        If the function that was to make it has failed, its error is raised here. As in PyTorch,
+        `timeout` is that of the fetch, so on the owner it has no effect.
         """
         self._check_creation()
         if self._future is not None:
@@ -117,6 +127,12 @@ class RRef:
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_packing.get():
             raise InvalidOperation("An RRef can travel only as an argument or a result of an RPC.")
+        if self._agent is not context.current("An RRef").dist.rpc_agent:
+            # Ids start again with each `init_rpc`, so this one may now stand for another value.
+            raise InvalidOperation(
+                "This RRef is from before an rpc.shutdown(), which ends every reference. Fetch "
+                "its value with to_here() before that, or have the owner make a new RRef."
+            )
         self._copies += 1
         return _arrived, (self._owner, self._id, self._generation + 1)
 
@@ -149,6 +165,8 @@ def remote(
     """Start the call that `rpc_sync` makes, but leave the result there, and return an `RRef` to it.
 
     It returns at once. An error of `func` is raised by the `RRef`'s `to_here` and its proxies.
+    Once `timeout` has passed with no answer, they raise `Timeout`. One that began earlier waits
+    for as long as its own timeout allows.
     """
     me = Caller("rpc.remote", None)
     return _start_remote(me, to, name_of(func), checked(me, func, args, kwargs), timeout=timeout)

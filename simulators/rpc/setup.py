@@ -12,16 +12,21 @@ from simulators.dist import collective, groups
 from simulators.dist.caller import Caller, ProcessGroup
 from simulators.errors import (
     ChannelClosed,
+    ChecksumMismatch,
+    ExecutionError,
     InvalidOperation,
     InvalidRank,
     InvalidWorldSize,
     NotSupported,
+    SizeMismatch,
+    TransportError,
 )
 from simulators.rpc.agent import Agent, limit_of
 from simulators.rpc.workers import WorkerDirectory, WorkerInfo
 from simulators.warnings import RefusedByPyTorch
 
 MOST_THREADS = 1024
+MOST_REPEATS = 10  # of a round of `shutdown` whose messages were damaged
 
 
 @dataclass(kw_only=True)
@@ -59,9 +64,8 @@ def init_rpc(
     threads = units.whole(options.num_worker_threads, "num_worker_threads")
     if not 1 <= threads <= MOST_THREADS:
         raise ValueError(f"num_worker_threads must be from 1 to {MOST_THREADS:,}, not {threads}.")
-    timeout, members = limit_of(options.rpc_timeout), tuple(me.members)
-    number = groups.create(me, members, members_only=True)
-    group = ProcessGroup(number, members, me.position, math.inf, me.rank.dist.run)
+    timeout = limit_of(options.rpc_timeout)
+    group = _new_group(me)
     names = [name] * me.size
     dist.all_gather_object(names, name, group, name=me.op)
     agent = me.rank.dist.rpc_agent = Agent(me, group, WorkerDirectory(me, names), timeout)
@@ -99,7 +103,7 @@ def _serve_until_all_are_idle(agent: Agent, limit: float) -> None:
     So the ranks go through rounds. In each, a rank waits for its replies, and says how many
     requests it has sent since the last round. A round in which nobody has sent any is the last.
     """
-    group, counted = agent.group, 0
+    group, counted, repeats = agent.group, 0, 0
     while True:
         agent.wait_for_all_replies()
         me, started = Caller("rpc.shutdown", group), agent.started
@@ -110,9 +114,28 @@ def _serve_until_all_are_idle(agent: Agent, limit: float) -> None:
         except ChannelClosed as error:
             group = _without_the_dead(group, error)
             continue
+        except (ChecksumMismatch, SizeMismatch, TransportError):
+            if (repeats := repeats + 1) > MOST_REPEATS:
+                raise
+            group = _renewed(group)  # a collective that fails leaves its group unusable
+            continue
+        except ExecutionError:  # the call was not made, and the others still wait for it
+            continue
         if not news[0]:
             return
         counted = started
+
+
+def _new_group(me: Caller) -> ProcessGroup:
+    number = groups.create(me, members := tuple(me.members), members_only=True)
+    return ProcessGroup(number, members, me.position, math.inf, me.rank.dist.run)
+
+
+def _renewed(group: ProcessGroup) -> ProcessGroup:
+    try:
+        return _new_group(Caller("rpc.shutdown", group))
+    except ChannelClosed as error:
+        return _without_the_dead(group, error)
 
 
 def _without_the_dead(group: ProcessGroup, error: ChannelClosed) -> ProcessGroup:

@@ -91,6 +91,26 @@ def test_training_with_no_server_outlives_crashes(how, arguments, options):
     assert_none(search_training(how, arguments, options, [faults.Crash], expect))
 
 
+@pytest.mark.filterwarnings("ignore:The server starved rank 3")
+def test_a_backup_worker_whose_notice_of_giving_up_is_lost_is_not_evicted():
+    def train(*lost):
+        topology, strategy = sim.Topology.switch(4), asynchrony.Synchronous(backup_workers=1)
+        return asynchrony.train_with_server(
+            regression.model(), regression.data(24), topology, strategy, loss=regression.loss,
+            lr=0.05, steps=40, evict_after=0.2, faults=[faults.Straggler(3, slowdown=5), *lost],
+        )  # fmt: skip
+
+    def of_the_straggler(training):
+        return [row["outcome"] or row["event"] for row in training.events if row["worker"] == 3]
+
+    # It gives every step up, so all that it ever sends is such a notice.
+    assert set(of_the_straggler(train())) == {"pull", "cancelled"}
+    training = train(faults.Drop(3, 0, nth=1))
+    assert all(row["start"] is not None for row in training.run.faults)
+    assert set(of_the_straggler(training)) == {"pull", "cancelled"}
+    assert of_the_straggler(training).count("cancelled") > 10
+
+
 def test_a_supervised_job_ends_as_if_nothing_had_happened():
     def program(rank):
         step, total = recovery.load_checkpoint() or (0, sim.zeros(3))
@@ -135,6 +155,20 @@ def test_those_who_have_joined_rpc_shut_down(kinds):
         return run.error is None or (hangs and isinstance(run.error, errors.Timeout))
 
     assert_none(sim.find_bugs(calls_in_every_way, 4, faults=kinds, expect=expect, tries=TRIES))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        faults.KernelFailure(0, at="50 us"),  # as its worker threads begin to listen
+        faults.KernelFailure(0, at=faults.OnCall("all_reduce")),
+        faults.Truncate(0, 1, nth=3),  # this message is one of `shutdown`
+        faults.SocketFailure(0, 1, nth=3),
+    ],
+    ids=repr,
+)
+def test_rpc_repeats_a_call_of_its_own_that_fails(fault):
+    assert sim.run(calls_in_every_way, 4, faults=[fault]).results == ["ended"] * 4
 
 
 @pytest.mark.parametrize("save", [parallel.save_sharded, parallel.async_save_sharded, sim.save])
