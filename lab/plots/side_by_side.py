@@ -42,7 +42,8 @@ def of_search(scene: Scene) -> NotebookFigure:
         symptom = each["symptom"]
         told = [*symptom["text"].splitlines()[:MOST_SYMPTOM_LINES], symptom["parting"]]
         rows += _rows([each["title"]], is_heading=True)
-        rows += _rows([*told, symptom["note"], *each["code"].splitlines()])
+        code = textwrap.indent(each["code"], "      ").splitlines()
+        rows += _rows([*told, symptom["note"], "To see it again:", *code])
         rows.append(spread_plot.TextRow([""]))
     if "account" in scene:
         rows += _rows([f"{scene['title']}. {scene['account']}"])

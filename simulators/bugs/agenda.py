@@ -5,19 +5,22 @@ line in a long loop does not crowd out one that is passed once. Those for places
 known to matter get more turns. This is stride scheduling (Waldspurger and Weihl, 1995).
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice, zip_longest
 from random import Random
 from typing import NamedTuple
 
 from simulators.bugs.aiming import DURATIONS, delays_at, faults_at, rounded_down, rounded_up
 from simulators.bugs.examiner import TryOutcome
 from simulators.bugs.sites import Reason, Site
-from simulators.faults import Delay, Fault, Freeze
+from simulators.faults import Delay, Fault, Freeze, MessageFault
 
 AT_RANDOM = "random places"
 AIMED_FIRST, RANDOM_EVERY = 60, 4  # after so many tries, every fourth is a random one
 MOST_FAULTS = 3  # in a random try
+STALL, MOST_STALLS = 500.0, 16  # the longest round delay within the default timeout, and its tries
 
 
 class Try(NamedTuple):
@@ -53,6 +56,7 @@ class Agenda:
                 self._queue("given", 0).tries.append(Try((fault,), "the faults given"))
         for site in sites:
             self._aim((), site, site.reason.is_telling)
+        self._aim_stalls()
 
     def take(self, count: int) -> list[Try]:
         """Return the next tries, or fewer if no new ones can be found."""
@@ -82,13 +86,27 @@ class Agenda:
         harms = [fault for kind in self._classes for fault in faults_at(kind, site, self._long)]
         for variant, fault in [*enumerate(delays_at(site, self._long)), *((0, x) for x in harms)]:
             is_chosen = fault in harms
-            stride = 1 if is_promising else 2 if is_chosen and site.reason is Reason.CALL else 5
+            is_its_usual_place = site.reason is Reason.CALL or isinstance(fault, MessageFault)
+            stride = 1 if is_promising else 2 if is_chosen and is_its_usual_place else 5
             stride *= 3 if variant or (earlier and not is_chosen) else 1
             key = (*map(type, earlier), type(fault), site.reason, site.line, bool(variant))
             tries = self._queue(key, stride).tries
             # Many first faults lead to one line, and the latest of them should have its chance too.
             place = self._random.randint(0, len(tries)) if earlier else len(tries)
             tries.insert(place, Try((*earlier, fault), site.reason))
+
+    def _aim_stalls(self) -> None:
+        """Hold a rank up for minutes, as it may ask its own clock whether it is time to save."""
+        if any(site.reason in (Reason.POLL, Reason.TIMEOUT) for site in self._sites):
+            return  # a loop that waits in small steps would take too long to sit that out
+        by_line: dict[str, list[Site]] = defaultdict(list)
+        for site in self._sites:
+            if site.reason is Reason.COMPUTE:
+                by_line[site.line].append(site)
+        in_turns = filter(None, chain.from_iterable(zip_longest(*by_line.values())))
+        for site in islice(in_turns, MOST_STALLS):
+            stall = Try((Freeze(site.rank, site.at, STALL),), site.reason)
+            self._queue("stalls", 5).tries.append(stall)
 
     def _queue(self, key: Hashable, stride: float) -> TryQueue:
         queue = self._queues.setdefault(key, TryQueue(stride, self._now + stride))

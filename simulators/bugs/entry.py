@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from simulators import context, launch, pytorch, recovery, units
+from simulators.bugs import ctrl_c
 from simulators.bugs.aiming import check_can_be_aimed
 from simulators.bugs.code import CodeWriter
 from simulators.bugs.examiner import Examiner
@@ -95,14 +96,17 @@ def search(
 ) -> BugSearch:
     """Search any job. A script returns nothing, so there `compares_prints` takes that place."""
     faults = _checked(subject, faults, expect, tries)
-    with context.in_batch():
-        (examiner := Examiner(subject, expect, compares_prints)).begin()
-        if subject.start is launch.run and _needs_a_supervisor(examiner.undisturbed.run.error):
-            examiner = Examiner(replace(subject, start=recovery.supervise), expect, compares_prints)
-            examiner.begin()
-    bugs = BugSearch(examiner, faults)
-    if not examiner.is_hopeless:
-        bugs.run(tries, client)
+    with ctrl_c.watching():
+        with context.in_batch():
+            (examiner := Examiner(subject, expect, compares_prints)).begin()
+            if subject.start is launch.run and _needs_a_supervisor(examiner.undisturbed.run.error):
+                examiner = Examiner(
+                    replace(subject, start=recovery.supervise), expect, compares_prints
+                )
+                examiner.begin()
+        bugs = BugSearch(examiner, faults)
+        if not examiner.is_hopeless:
+            bugs.run(tries, client)
     return bugs
 
 

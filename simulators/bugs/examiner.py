@@ -9,11 +9,12 @@ from time import monotonic
 from typing import NamedTuple
 
 from simulators.bugs.aiming import only_delays
-from simulators.bugs.parting import Parting, first_parting, forget_what_varies
+from simulators.bugs.parting import OTHER_NUMBERS, Parting, first_parting, forget_what_varies
 from simulators.bugs.sites import Reason, Site, SiteFinder
 from simulators.bugs.subject import Subject, Trial
-from simulators.bugs.symptoms import SPINS, Expectation, Judge, Symptom
+from simulators.bugs.symptoms import SPINS, Expectation, Judge, Symptom, of_warning
 from simulators.faults import Fault, OnFile
+from simulators.warnings import FileRace
 
 MOST_SITES, MOST_LEADS = 1000, 32  # of one line and reason, for a first fault and for a second
 WALL_FACTOR, LEAST_WALL = 20, 1.0  # a try may take so many times as long in real time, or a second
@@ -21,11 +22,12 @@ WALL_FACTOR, LEAST_WALL = 20, 1.0  # a try may take so many times as long in rea
 
 @dataclass
 class Failure:
-    """A trial that has gone wrong, with how."""
+    """A trial that has gone wrong, with how, and with a warning of the race that may be why."""
 
     trial: Trial
     symptom: Symptom
     parting: Parting | None
+    file_race: Symptom | None = None
 
     @property
     def causes(self) -> frozenset[Hashable]:
@@ -40,7 +42,7 @@ class Failure:
             is_unhandled = any(kind == each.__name__ for fault in harms for each in fault.causes)
             classes = {type(fault).__name__ for fault in harms}
             return frozenset((each, kind, len(harms) if is_unhandled else line) for each in classes)
-        marks = [self.parting and self.parting.line, line]
+        marks = [self.parting and self.parting.line, line, self.file_race and self.file_race.line]
         return frozenset(filter(None, marks)) or frozenset([kind])
 
 
@@ -116,7 +118,15 @@ class Examiner:
         if symptom is None:
             return trial, None
         parting = first_parting(self.undisturbed.run, trial.attempts[0][1])
-        return trial, Failure(trial, symptom, parting)
+        return trial, Failure(trial, symptom, parting, self._file_race(trial, parting))
+
+    def _file_race(self, trial: Trial, parting: Parting | None) -> Symptom | None:
+        """Return either run's `FileRace`, unless a harm or an order of calls explains as much."""
+        is_in_the_calls = parting and not parting.how.startswith(OTHER_NUMBERS)
+        if is_in_the_calls or not all(map(only_delays, trial.faults)):
+            return None
+        warnings = map(of_warning, [*self.undisturbed.run.warnings, *trial.run.warnings])
+        return next((each for each in warnings if each.kind == FileRace.__name__), None)
 
     def _leads(self, trial: Trial) -> list[tuple[bool, Site]]:
         """Return the sites after the fault. Those on new lines are in the code that handles it."""

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from simulators import phrases
 from simulators.bugs.agenda import AT_RANDOM
+from simulators.bugs.aiming import only_delays
+from simulators.bugs.examiner import Failure
 from simulators.bugs.parting import Parting
 from simulators.bugs.search import BugSearch
+from simulators.bugs.symptoms import DIFFERS
 from simulators.bugs.wording import condition
 from simulators.faults import Fault
 from simulators.trace.run import Run
@@ -15,6 +18,10 @@ from simulators.trace.run import Run
 NO_PROOF = (
     "That is no proof. The search tries few of the possible orders, and only for this number of "
     "ranks, this data and this seed."
+)
+ONLY_LATER = (
+    "Both runs make the same calls, and get the same numbers. If what differs is a time that you "
+    "measure, leave it out, or judge the runs with expect=."
 )
 
 
@@ -85,7 +92,7 @@ def findings_of(search: BugSearch, code: Callable[[Sequence[Fault]], str]) -> Fi
     findings = [
         Finding(
             list(trial.faults), trial.run, undisturbed, code(trial.faults), condition(trial),
-            failure.symptom.text, failure.parting, [run for _, run in trial.attempts],
+            _symptom(failure), failure.parting, [run for _, run in trial.attempts],
         )
         for failure in sorted(search.failures, key=lambda failure: len(failure.trial.faults))
         for trial in [failure.trial]
@@ -93,12 +100,24 @@ def findings_of(search: BugSearch, code: Callable[[Sequence[Fault]], str]) -> Fi
     return Findings(findings, search.tried.total(), " ".join(_account(search)), search.was_stopped)
 
 
+def _symptom(failure: Failure) -> str:
+    """Say what goes wrong, with a lead where the calls of the two runs give none."""
+    trial, symptom, race = failure.trial, failure.symptom, failure.file_race
+    if race and race.kind != symptom.kind:
+        return f"{symptom.text}\n{race.text}"
+    is_only_later = not failure.parting and all(map(only_delays, trial.faults))
+    if symptom.kind == DIFFERS and is_only_later and not trial.has_changed_files:
+        return f"{symptom.text}\n{ONLY_LATER}"
+    return symptom.text
+
+
 def _account(search: BugSearch) -> list[str]:
     examiner, tried = search.examiner, search.tried
     if examiner.is_hopeless:
         return ["No fault was tried, since the undisturbed run fails. Mend that first."]
     if not tried:
-        return ["No fault was tried: no rank computes, communicates or writes.", *search.remarks]
+        why = "" if search.was_stopped else ": no rank computes, communicates or writes"
+        return [f"No fault was tried{why}.", *search.remarks]
     names = [getattr(each, "__name__", None) or repr(each) for each in search.chosen]
     aims = sorted(tried, key=lambda aim: (aim == AT_RANDOM, -tried[aim]))
     sentences = [

@@ -1,6 +1,7 @@
 """Finding the first call at which two runs of one program part, other than in their times."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from simulators.engine.protocol import Poll, Wait
 from simulators.trace.probe import ResultDigest
 from simulators.trace.record import CallRow
 from simulators.trace.run import Run
+
+OTHER_NUMBERS = "gets other numbers"
 
 
 class Parting(NamedTuple):
@@ -38,6 +41,14 @@ class Question(NamedTuple):
     has_finished: bool
 
 
+class Choice(NamedTuple):
+    """A rank has waited for any of several calls, and has gone on with this one."""
+
+    time: float
+    line: str
+    call: CallRow
+
+
 class RankHistory:
     """The calls that each rank has made, with what came of them."""
 
@@ -47,9 +58,16 @@ class RankHistory:
         self.digests = {(each.rank, each.call): each.checksum for each in probe.of(ResultDigest)}
         self.calls: dict[int, list[Call]] = defaultdict(list)
         self.questions: dict[tuple[int, int], Question] = {}
+        self.choices: dict[int, list[Choice]] = defaultdict(list)
+        choosing: dict[int, Wait] = {}
         for entry in probe.entries:
             if type(entry) is Call and entry.time <= run.time:
                 self.calls[entry.rank].append(entry)
+            elif type(entry) is Wait and entry.any_of:
+                choosing[entry.rank] = entry
+            elif type(entry) is Wait and (wait := choosing.pop(entry.rank, None)):
+                if chosen := self.rows.get((entry.rank, entry.call)):
+                    self.choices[entry.rank].append(Choice(entry.time, wait.line, chosen))
             elif type(entry) in (Poll, Wait) and (row := self.rows.get((entry.rank, entry.call))):
                 limit = 0 if type(entry) is Poll else entry.limit
                 if limit is not None:
@@ -63,7 +81,7 @@ def first_parting(undisturbed: Run, disturbed: Run) -> Parting | None:
     usual, other = RankHistory(undisturbed), RankHistory(disturbed)
     firsts = []
     for rank in set(range(disturbed.world_size)) - set(disturbed.crashed):
-        found = []
+        found = list(_of_choices(usual.choices[rank], other.choices[rank]))
         for before, after in zip_longest(usual.calls[rank], other.calls[rank]):
             if after and (parting := _of_the_call(before, after)):
                 found.append(parting)
@@ -75,14 +93,25 @@ def first_parting(undisturbed: Run, disturbed: Run) -> Parting | None:
                 break
             found += filter(None, [_of_its_outcome(after, usual, other)])
         firsts += sorted(found, key=lambda parting: parting.time)[:1]
-    # What one rank does otherwise comes before what the others get for it in the same instant.
-    return min(firsts, key=lambda x: (x.time, x.how.startswith("gets"), x.rank), default=None)
+    return min(firsts, key=lambda x: (x.time, _is_an_effect(x), x.rank), default=None)
+
+
+def _is_an_effect(parting: Parting) -> bool:
+    """Within an instant, a cause comes before the numbers and errors that others get for it."""
+    return parting.how.startswith("gets") and not parting.how.startswith("gets the message")
 
 
 def forget_what_varies(undisturbed: Run, again: Run) -> None:
     """Values that differ between two undisturbed runs, such as a random name, are no parting."""
     probe, steady = probe_of(undisturbed), set(probe_of(again).of(ResultDigest))
     probe.entries = [x for x in probe.entries if type(x) is not ResultDigest or x in steady]
+
+
+def _of_choices(usual: list[Choice], other: list[Choice]) -> Iterator[Parting]:
+    for before, (time, line, row) in zip(usual, other, strict=False):
+        if before.call.call != row.call:
+            how = f"hears first from {_partner(row)}, and not from {_partner(before.call)}"
+            yield Parting(time, row.rank, row.call, line, how)
 
 
 def _of_the_call(before: Call | None, after: Call) -> Parting | None:
@@ -111,7 +140,7 @@ def _of_its_outcome(call: Call, usual: RankHistory, other: RankHistory) -> Parti
     elif after.peer != before.peer:
         how = f"gets the message of {_partner(after)}, and not that of {_partner(before)}"
     elif other.digests.get(key, known := usual.digests.get(key)) != known and known is not None:
-        how = f"gets other numbers from its {call.op}"
+        how = f"{OTHER_NUMBERS} from its {call.op}"
     else:
         return None
     return Parting(after.end, *key, call.line, how)

@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
@@ -15,6 +16,7 @@ from simulators.tensors.tensor import Tensor
 
 DIGITS, MOST_DIGITS = 4, 17  # the last digits differ from CPU to CPU, so they show only if needed
 MOST_ELEMENTS, MOST_LETTERS, MOST_DEPTH = 4, 80, 50
+OTHER_PARTS = "it has other parts"
 
 Leaf = tuple[str, Any]  # the way to a value, such as "['loss'][3]", and the value
 
@@ -58,7 +60,7 @@ def difference(healthy: Any, faulty: Any, ignores_rounding: bool = False) -> str
     """Describe the first place at which two results differ, or return None. NaN equals NaN."""
     for before, after in zip_longest(_leaves(healthy, {}), _leaves(faulty, {})):
         if before is None or after is None or before[0] != after[0]:
-            return "it has other parts"
+            return OTHER_PARTS
         if change := _change(before[1], after[1], ignores_rounding):
             index, words = change
             place = before[0] + index
@@ -111,11 +113,13 @@ def _leaves(value: Any, seen: dict[int, Any], place: str = "", depth: int = 0) -
 def _parts(value: Any) -> list[Leaf]:
     """List the parts of a container, or those that `pickle` would save of another object."""
     if isinstance(value, dict):
-        return [(f"[{shown(key)}]", part) for key, part in value.items()]
+        # As for `==`, the order in which a plain dict was filled makes no difference.
+        keys = value if isinstance(value, OrderedDict) else sorted(value, key=_sort_key)
+        return [(f"[{shown(key)}]", value[key]) for key in keys]
     if isinstance(value, list | tuple):
         return [(f"[{index}]", part) for index, part in enumerate(value)]
     if isinstance(value, set | frozenset):
-        return [("", part) for part in sorted(value, key=shown)]
+        return [("", part) for part in sorted(value, key=_sort_key)]
     if isinstance(value, type) or inspect.isroutine(value):
         return [("", value.__name__)]
     if isinstance(value, nn.Module):  # whose hooks and caches are no part of what it has learnt
@@ -132,6 +136,11 @@ def _parts(value: Any) -> list[Leaf]:
     named = state if isinstance(state, dict) else {"": state}
     parts = [(f".{name}".rstrip("."), part) for name, part in named.items()]
     return [*parts, ("", arguments), *(("", list(each)) for each in items if each is not None)]
+
+
+def _sort_key(key: Any) -> str:
+    """Sort keys of any mixed types. `shown` would cut long texts down to the same few letters."""
+    return key if isinstance(key, str) else shown(key)
 
 
 def _plain(value: Any) -> Any:

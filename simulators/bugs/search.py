@@ -1,10 +1,12 @@
 """The search: try faults, and shrink each new way in which the job fails."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from simulators import context
+from simulators.bugs import ctrl_c
 from simulators.bugs.agenda import Agenda, Try
 from simulators.bugs.examiner import Examiner, Failure, TryOutcome
 from simulators.bugs.shrinking import Shrinker
@@ -48,6 +50,7 @@ class BugSearch:
                     report(self._task(), self.tried.total(), tries)
                     outcomes = examine_all([each.faults for each in batch])
                     for each, outcome in zip(batch, outcomes, strict=True):
+                        ctrl_c.check()
                         agenda.learn(each, outcome)
                         self._note(each, outcome)
                         report(self._task(), self.tried.total(), tries)
@@ -107,6 +110,9 @@ class BugSearch:
 
 
 def _explains(known: Failure, other: Failure) -> bool:
-    """Return whether two failures have one cause, and the first shows it with no more faults."""
-    is_as_simple = len(known.trial.faults) <= len(other.trial.faults)
+    """Return whether two failures have one cause, and the first shows it with no more faults.
+
+    A warning of the undisturbed run gives way to a run in which the harm that it foretells is done.
+    """
+    is_as_simple = (len(known.trial.faults) or math.inf) <= (len(other.trial.faults) or math.inf)
     return is_as_simple and not known.causes.isdisjoint(other.causes)

@@ -42,9 +42,10 @@ class Shrinker:
         return self.best.trial.faults
 
     def _drop(self) -> None:
+        """If fewer faults fail in any way, then the others have only changed how that ends."""
         for place in reversed(range(len(self._faults))):
             if len(faults := self._faults) > 1:
-                self._accepts([*faults[:place], *faults[place + 1 :]])
+                self._accepts([*faults[:place], *faults[place + 1 :]], in_any_way=True)
 
     def _move_earlier(self, place: int) -> None:
         fault = self._faults[place]
@@ -67,12 +68,12 @@ class Shrinker:
         faults[place] = changed(faults[place], **values)
         return self._accepts(faults)
 
-    def _accepts(self, faults: Sequence[Fault]) -> bool:
+    def _accepts(self, faults: Sequence[Fault], in_any_way: bool = False) -> bool:
         if self.runs >= MOST_RUNS or repr(faults) in self._passed:
             return False
         self.runs += 1
         failure = self._fail(faults)
-        if failure is None or failure.symptom.kind != self.best.symptom.kind:
+        if failure is None or not (in_any_way or failure.symptom.kind == self.best.symptom.kind):
             self._passed.add(repr(faults))
             return False
         self.best = failure

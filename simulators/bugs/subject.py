@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulators import context
+from simulators.bugs import ctrl_c
 from simulators.errors import SimulatorWarning
 from simulators.faults import Fault
 from simulators.recovery.job import Job
@@ -60,11 +61,15 @@ class Subject:
         """Run the job quietly. Its files are there inside the block, and are put back after it."""
         options = {"wall_timeout": None, **self.options, "check": False, "echo": False}
         options["wall_timeout"] = options["wall_timeout"] or wall_limit
-        with warnings.catch_warnings(action="ignore", category=SimulatorWarning):
+        with (
+            ctrl_c.postponed(),
+            warnings.catch_warnings(action="ignore", category=SimulatorWarning),
+        ):
             folder = tempfile.mkdtemp(prefix="find-bugs-")  # it stays until all has been put back
             token, trial = context.probing.set(context.Probing(folder)), None
             try:
-                ended = self.start(self.program, self.world_size, faults=faults, **options)
+                with ctrl_c.postponed(False):
+                    ended = self.start(self.program, self.world_size, faults=faults, **options)
                 yield (trial := _trial_of(faults, ended))
             finally:
                 context.probing.reset(token)

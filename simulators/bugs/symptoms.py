@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from simulators import phrases
 from simulators.bugs.aiming import only_delays, total_delay
-from simulators.bugs.results import difference, shown
+from simulators.bugs.results import OTHER_PARTS, difference, shown
 from simulators.bugs.subject import Trial
 from simulators.errors import Deadlock, Timeout
 from simulators.runtime.source_lines import SourceLines
@@ -23,6 +23,10 @@ ABOUT_TIME = re.compile(
     re.IGNORECASE,
 )
 """A printed line or a metric's name that matches this is expected to change with any delay."""
+ABOUT_LEARNING = re.compile(
+    r"\b(\w+_)?(loss|acc|accuracy|ppl|perplexity|norm)[ :=]+(nan|inf|-?\d[\d.e+-]*)", re.IGNORECASE
+)
+"""The figures that still count in such a line, as in "loss 0.52, 31 ms"."""
 
 
 class Symptom(NamedTuple):
@@ -60,7 +64,7 @@ class Judge:
 
     def get_used_to(self, run: Run) -> None:
         """Let this run's warnings pass from now on."""
-        self._usual_warnings |= {_warning(text).key for text in run.warnings}
+        self._usual_warnings |= {of_warning(text).key for text in run.warnings}
 
     def excuse(self, trial: Trial) -> float | None:
         """Return the limit of a timeout that the delays have simply outlasted, which is no bug."""
@@ -81,7 +85,7 @@ class Judge:
         if run.error is not None:
             return _error(run)
         for text in run.warnings:
-            symptom = _warning(text)
+            symptom = of_warning(text)
             if symptom.kind != UnfinishedFault.__name__ and symptom.key not in self._usual_warnings:
                 return symptom
         return self.unlike(trial) if self.compares_results else None
@@ -95,7 +99,7 @@ class Judge:
         for rank in sorted(set(range(run.world_size)) - stopped):
             before, after = usual.results[rank], run.results[rank]
             if words := difference(before, after, is_lenient):
-                if words == "differs":
+                if words in ("differs", OTHER_PARTS) and shown(after) != shown(before):
                     words = f"it is {shown(after)}, not {shown(before)}"
                 is_slight = not difference(before, after, ignores_rounding=True)
                 text = f"The result of rank {rank} is unlike the undisturbed run's: {words}."
@@ -120,9 +124,17 @@ def _stops_for_good(row: Any) -> bool:
 
 def _told(run: Run, rank: int) -> Counter[str]:
     """Return what a rank has printed and recorded, in any order, apart from times."""
-    lines = [repr(line[:200]) for line in run.output[rank].splitlines()]
-    lines += [f"{row.name}={row.value!r}" for row in run.record.metrics if row.rank == rank]
-    return Counter(line for line in lines if not ABOUT_TIME.search(line))
+    lines = filter(None, map(_without_times, run.output[rank].splitlines()))
+    metrics = [f"{row.name}={row.value!r}" for row in run.record.metrics if row.rank == rank]
+    return Counter([*map(repr, lines), *(each for each in metrics if not ABOUT_TIME.search(each))])
+
+
+def _without_times(line: str) -> str:
+    if not ABOUT_TIME.search(line):
+        return line[:200]
+    # In "loss 3 ms", the figure is the time that the loss took.
+    figures = ABOUT_LEARNING.finditer(line)
+    return ", ".join(x[0] for x in figures if not ABOUT_TIME.match(line, x.end() - 1))
 
 
 def _error(run: Run) -> Symptom:
@@ -138,7 +150,8 @@ def _error(run: Run) -> Symptom:
     return Symptom(type(error).__name__, line, f"{type(error).__name__}{where}: {error}")
 
 
-def _warning(text: str) -> Symptom:
+def of_warning(text: str) -> Symptom:
+    """Return one of a run's warnings as a symptom."""
     kind, place = getattr(text, "category", Warning).__name__, re.search(r"\S+:\d+", text)
     return Symptom(kind, place and place[0], f"{kind}: {text}")
 

@@ -35,7 +35,7 @@ def _clause(fault: Fault, row: Mapping[str, Any], trial: Trial) -> str:
         where += " in the restarted job"
     match fault:
         case Freeze(duration=float() as duration):
-            return f"rank {fault.rank} is {show_seconds(duration)} late{where}"
+            return f"rank {fault.rank} is {_round_time(duration)} late{where}"
         case Freeze():
             return f"rank {fault.rank} freezes{where}"
         case Crash():
@@ -43,9 +43,14 @@ def _clause(fault: Fault, row: Mapping[str, Any], trial: Trial) -> str:
         case Straggler(at=0, duration=None):
             return f"rank {fault.rank} computes {fault.slowdown:g} times as slowly"
         case Delay() | Drop():
-            fate = "lost" if fault.hangs else f"{show_seconds(fault.holds_for())} late"
+            fate = "lost" if fault.hangs else f"{_round_time(fault.holds_for())} late"
             return f"a message from rank {fault.src} to rank {fault.dst}{where} is {fate}"
     return f"{row['effect']}{where}"
+
+
+def _round_time(seconds: float) -> str:
+    """Delays are round in seconds, which minutes would spoil."""
+    return show_seconds(seconds) if seconds < 60 else f"{seconds:,.10g} s"
 
 
 def _where(fault: Fault, ranks: list[int], run: Run, time: float) -> str:

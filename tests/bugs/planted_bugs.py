@@ -63,6 +63,40 @@ def a_poll_decides_whether_to_join(rank, mended):
         news.wait(), sent.wait()
 
 
+@planted(3, r"rank 1 is \d+ ms late.*Deadlock.*rank 2 gets the message of rank 0")
+def the_end_overtakes_the_work(rank, mended):
+    """Rank 0 has work passed on to rank 2, and a little later tells that rank itself to stop."""
+    if rank == 0:
+        dist.send(number(1), 1)
+        sim.compute("5 ms")
+        return dist.send(number(0), 2)
+    if rank == 1:
+        dist.recv(work := number(), 0)
+        return dist.send(work, 2)
+    total = 0
+    for _ in range(2):
+        dist.recv(work := number())
+        total += work.item()
+        if not (work.item() or mended):
+            break
+    return total
+
+
+@planted(2, r"rank \d is 500 s late.*(calls barrier in place of|goes on to a barrier)")
+def each_rank_asks_its_own_clock_when_to_save(rank, mended):
+    saved_at = sim.now()
+    for _ in range(3):
+        sim.compute("2 ms")
+        dist.all_reduce(number(1))
+        sim.compute("1 ms")
+        is_due = number(sim.now() - saved_at > 300)
+        if mended:
+            dist.broadcast(is_due, 0)
+        if is_due:
+            dist.barrier()
+            saved_at = sim.now()
+
+
 @planted(2, r"rank 1 computes 3 times as slowly.*already finished")
 def a_stop_signal_comes_sooner_than_thought(rank, mended):
     """Rank 1 counts on having done its three steps before rank 0 asks it to stop."""
@@ -325,6 +359,21 @@ def a_resumed_job_repeats_data(rank, mended):
         if step % 2:
             recovery.save_checkpoint(state | {"step": step + 1, "position": position})
     return state["seen"]
+
+
+@planted(2, r"rank \d crashes.*it is '0\d+', not '0123'", faults=[faults.Crash])
+def a_resumed_job_writes_its_output_twice(rank, mended):
+    done, output = recovery.load_checkpoint() or 0, Path("output")
+    if mended and rank == 0 and output.exists():
+        output.write_text(output.read_text()[:done])
+    for step in range(done, 4):
+        dist.barrier()
+        if rank == 0:
+            with output.open("a") as file:
+                file.write(str(step))
+        if step % 2:
+            recovery.save_checkpoint(step + 1)
+    return output.read_text() if rank == 0 else None
 
 
 @planted(2, r"rank \d crashes.*unlike", faults=[faults.Crash])

@@ -1,9 +1,12 @@
 """What counts as a bug, what the search says of itself, and what it leaves behind."""
 
+import itertools
 import os
 import shutil
 import signal
 import time
+from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import pytest
 import simulators as sim
 from simulators import context, dist, errors, faults
 from simulators.backends.transports.local_cluster import local_client
+from simulators.runtime import journal
 
 
 def by_arrival(rank):
@@ -223,6 +227,33 @@ def test_ctrl_c_ends_the_search_with_what_it_has_found():
     assert "stopped before its end" in findings.account
 
 
+def test_ctrl_c_waits_until_the_files_are_put_back(tmp_path, monkeypatch):
+    def program(rank):
+        (tmp_path / str(rank)).write_text("new")
+        return in_step(rank)
+
+    def interrupted(folder):
+        if next(runs) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return roll_back(folder)
+
+    runs, roll_back = itertools.count(), journal.roll_back
+    monkeypatch.setattr(journal, "roll_back", interrupted)
+    findings = sim.find_bugs(program, 2)
+    assert (findings.was_stopped, findings.tries, contents(tmp_path)) == (True, 2, [])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_is_not_lost_in_code_that_ignores_exceptions():
+    def expect(run):
+        with suppress(KeyboardInterrupt):  # as Python does in a finalizer
+            if run.faults:
+                signal.raise_signal(signal.SIGINT)
+
+    findings = sim.find_bugs(in_step, 2, expect=expect)
+    assert findings.account == "No fault was tried. It was stopped before its end."
+
+
 @pytest.mark.slow
 def test_a_cluster_finds_the_same():
     options = {"faults": [faults.Crash], "tries": 40}
@@ -296,3 +327,50 @@ def test_more_tries_reach_every_step_of_a_loop():
 
     [finding] = sim.find_bugs(program, 3, tries=150)
     assert finding.summary.endswith(", the 18th time there.")
+
+
+def test_the_order_in_which_a_dict_is_filled_is_no_bug():
+    def program(rank, kind):
+        return kind((f"{'from ' * 20}{sender} in all", sender) for sender in by_arrival(rank) or ())
+
+    assert sim.find_bugs(program, 3, args=(dict,), tries=10) == []
+    assert len(sim.find_bugs(program, 3, args=(OrderedDict,), tries=10)) == 1
+
+
+def test_a_result_that_holds_a_time_gets_a_hint():
+    [finding] = sim.find_bugs(lambda rank: (in_step(rank), sim.now()), 2, tries=3)
+    assert "a time that you measure" in finding.symptom
+
+
+def test_a_long_delay_is_round_too():
+    def program(rank):
+        sim.compute(60 * rank)
+        return by_arrival(rank)
+
+    [finding] = sim.find_bugs(program, 3, tries=5)
+    assert "is 100 s late" in finding.summary
+
+
+def test_a_file_race_and_the_harm_that_it_does_are_one_finding(tmp_path):
+    def program(rank):
+        words = tmp_path / "words"
+        words.write_text("a b c") if rank == 0 else sim.compute("50 ms")
+        dist.all_reduce(count := np.array([len(words.read_text()) if words.exists() else 0]))
+        return count.item()
+
+    [finding] = sim.find_bugs(program, 2, tries=20)
+    assert finding.faults == [faults.Freeze(0, faults.OnFile("words"), 0.1)]
+    assert "it is 5, not 10.\nFileRace" in finding.symptom
+
+
+def test_a_second_fault_that_only_changes_how_a_failure_ends_is_no_second_bug():
+    def program(rank):
+        total = 0
+        for _ in range(4):
+            with suppress(errors.UninitializedMemory):  # one rank alone must not skip a step
+                dist.all_reduce(gradient := sim.ones(100) * 2)
+                total += gradient.sum().item()
+        return total
+
+    findings = sim.find_bugs(program, 2, faults=[faults.OutOfMemory], tries=100)
+    assert {len(each.faults) for each in findings} == {1}

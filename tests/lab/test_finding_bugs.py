@@ -108,6 +108,34 @@ def test_a_script_that_prints_its_time_has_no_bug(typed):
     assert "no proof" in " ".join(output.split())
 
 
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("train_loss={first:.2f}, {sim.now()} s", 1),
+        ("time {sim.now()} | loss: {first}", 1),
+        ("loss 0.5 in {sim.now()}s", 0),
+        ("forward 1 ms, loss {sim.now()} ms, norm {sim.now()}ms", 0),
+    ],
+)
+def test_a_loss_counts_even_beside_a_timing(typed, line, status):
+    script = RACY.replace("print([", "first, _ = ([").replace(", sys.argv[1:]", "")
+    script = script.replace("took {sim.now()}", line)
+    assert typed("find-bugs 'my job.py' -n 3 --tries 5", script)[0] == status
+
+
+@pytest.mark.slow
+def test_the_runs_part_where_mpi_waits_for_any_request(typed):
+    script = MPI.replace("[world.recv() for _ in range(2)]", "waitany_twice()").replace(
+        "if world.rank == 0:",
+        "def waitany_twice():\n"
+        "    requests = [world.irecv(source=source) for source in (1, 2)]\n"
+        "    return [MPI.Request.waitany(requests) for _ in requests]\n"
+        "if world.rank == 0:",
+    )
+    _, output = typed("mpiexec --find-bugs -n 3 --tries 2 python 'my job.py'", script)
+    assert "job.py:7, where rank 0 hears first from rank 2, and not from rank 1." in output
+
+
 @pytest.mark.parametrize("flag", ["", "--restart"])
 def test_a_restarted_script_is_repeated_with_restarts(typed, flag):
     status, output = typed(f"find-bugs 'my job.py' -n 1 --faults Crash --tries 8 {flag}", FORGETFUL)
