@@ -23,10 +23,13 @@ class SavedState:
             self._structure = encode(state, self._arrays)
         except Unkeepable as error:
             where = "state" + "".join(f"[{key!r}]" for key in error.place)
+            advice = error.advice or (
+                "For a model, optimizer or scheduler, save its state_dict(), and for a generator "
+                "its state."
+            )
             raise NotSupported(
                 f"A checkpoint cannot keep {where}, of type {error}. It holds tensors, NumPy "
-                "arrays, numbers, text, and dicts and lists of them. For a model, optimizer or "
-                "scheduler, save its state_dict(), and for a generator its state."
+                f"arrays, numbers, text, and dicts and lists of them. {advice}"
             ) from None
         except RecursionError:
             raise NotSupported("A checkpoint cannot keep a value that contains itself.") from None

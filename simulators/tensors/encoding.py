@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from simulators.tensors.dtypes import bfloat16
 from simulators.tensors.ops.creation import as_tensor, empty
-from simulators.tensors.sparse.tensor import SparseTensor
+from simulators.tensors.special import SpecialTensor
 from simulators.tensors.tensor import Tensor
 
 Place = tuple[Any, ...]
@@ -22,11 +22,14 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 class Unkeepable(Exception):
-    """The value is not plain data. The message is the name of its type."""
+    """The value is not plain data. The message is the name of its type.
 
-    def __init__(self, kind: str, place: Place = ()) -> None:
+    `advice` says what to keep instead, if the type has advice of its own.
+    """
+
+    def __init__(self, kind: str, place: Place = (), advice: str | None = None) -> None:
         super().__init__(kind)
-        self.place = place
+        self.place, self.advice = place, advice
 
 
 class Arrays(bytearray):
@@ -65,8 +68,8 @@ def encode(value: Any, arrays: Arrays, place: Place = ()) -> Any:
         return value
     if kind is np.ndarray:
         return {"array": arrays.put(value, place)}
-    if kind is SparseTensor:
-        raise Unkeepable(kind.__name__, place)
+    if isinstance(value, SpecialTensor):  # sparse or distributed, so not one array
+        raise Unkeepable(value._storage.kind.__name__, place, value._advice)
     if isinstance(value, Tensor):
         return arrays.put_tensor(value, place)
     if isinstance(value, np.generic):

@@ -64,10 +64,10 @@ def save(obj: Any, path: fileio.PathLike) -> None:
     try:
         structure = json.dumps(encode(obj, writer), separators=(",", ":"))
     except Unkeepable as error:
+        advice = error.advice or "For a model, optimizer or scheduler, save its state_dict()."
         raise NotSupported(
             f"Cannot save {_where(error.place)}, of type {error}. A file holds dense tensors, "
-            "arrays, numbers, text, and dicts and lists of them, but never code. For a model, "
-            "optimizer or scheduler, save its state_dict()."
+            f"arrays, numbers, text, and dicts and lists of them, but never code. {advice}"
         ) from None
     except RecursionError:
         raise NotSupported("Cannot save a value that contains itself.") from None

@@ -146,3 +146,14 @@ def test_version_3_still_loads():
     plain = {"layer.w": sim.zeros(5, 7), "plain": sim.zeros(2)}
     assert load_sharded(Path(__file__).parents[1] / "fixtures/sharded-checkpoint-v3", plain) == 7
     assert plain["layer.w"].tolist() == WHOLE.tolist()
+
+
+def test_a_crash_in_the_first_save_leaves_a_folder_that_says_it_has_no_checkpoint(tmp_path):
+    def save(rank):
+        parallel.async_save_sharded(tmp_path, {"w": spread(WHOLE, "columns on 3")}).result()
+
+    topology = sim.Topology.switch(3).with_storage(WHOLE.nbytes)  # so the save takes a second
+    with pytest.raises(errors.ChannelClosed):
+        sim.run(save, 3, topology=topology, faults=[sim.faults.Crash(1, at=0.5)])
+    with pytest.raises(errors.FileError, match="No save into that folder has finished"):
+        load_sharded(tmp_path, {"w": sim.zeros(5, 7)})

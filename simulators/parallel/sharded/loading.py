@@ -89,6 +89,18 @@ def load_sharded(
     return mapped(lambda x: x.to(device()), reader.own["extra"])
 
 
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        return Manifest.read(path)
+    except FileError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        raise FileError(
+            f"{error} No save into that folder has finished. One that fails leaves the folder "
+            "behind, so to see whether there is a checkpoint, look for that file."
+        ) from error.__cause__
+
+
 class _ShardReader:
     """Assembles one rank's state in the host's memory, from the files that hold some of it."""
 
@@ -104,7 +116,7 @@ class _ShardReader:
         storage.finish_background_write()
         # This also brings the engine up to this rank's time, with any commit that is due by then.
         storage.transfer("read", 0, "load_sharded: manifest")
-        self._manifest = Manifest.read(self._path)
+        self._manifest = _read_manifest(self._path)
         if self._state.has_values and not self._manifest.has_values:
             raise DataError(f"{self._path} was saved on 'meta', and so has no values to load.")
         self.was_saved = self._rank < self._manifest.world_size

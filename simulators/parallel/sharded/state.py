@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from simulators import dist, nn, optim
-from simulators.errors import InvalidOperation, SimulatorError
+from simulators.errors import InvalidOperation, NotSupported, SimulatorError
 from simulators.parallel.data import DistributedDataParallel
 from simulators.parallel.dtensor import DTensor
 from simulators.parallel.replicas import Group
 from simulators.parallel.sharded.blocks import local_part, part_like, reduced
 from simulators.parallel.sharded.wrapper import FullyShardedDataParallel
+from simulators.tensors.sparse.tensor import SparseTensor
 from simulators.tensors.tensor import Tensor
 from simulators.utils.pytree import mapped
 
@@ -71,6 +72,12 @@ class TrainingState:
             self._take_module(model)
         else:
             self._take_dict(model, prefix="")
+        for name, x in (self.parameters | self.buffers).items():
+            if isinstance(x, SparseTensor):
+                raise NotSupported(
+                    f"A checkpoint holds only dense tensors, but {name} is sparse. Keep its "
+                    "indices and values in extra=, or register a buffer with persistent=False."
+                )
         names = {parameter: name for name, parameter in self.parameters.items()}
         groups = optimizer.param_groups if optimizer else []
         if any(p not in names for group in groups for p in group["params"]):
