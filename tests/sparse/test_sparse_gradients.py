@@ -322,13 +322,14 @@ def test_a_sparse_buffer_loads_but_is_not_broadcast():
         sim.run(program, 2)
 
 
-def test_sharding_makes_a_sparse_gradient_dense():
+def test_sharding_makes_a_sparse_gradient_dense_and_says_so():
     def program(rank):
         model = parallel.FullyShardedDataParallel(nn.Embedding(4, 2, sparse=True))
         model(sim.tensor([1, 2 * rank])).sum().backward()
         return model.full_gradients()["weight"][:, 0].tolist()
 
-    assert sim.run(program, 2).results == [[0.5, 1, 0.5, 0]] * 2
+    with pytest.warns(RefusedByPyTorch, match="every row is sent"):
+        assert sim.run(program, 2).results == [[0.5, 1, 0.5, 0]] * 2
 
 
 @pytest.mark.slow

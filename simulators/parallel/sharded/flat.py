@@ -20,7 +20,7 @@ from simulators.tensors.parts import SHARD, mark_part
 from simulators.tensors.shapes import Shape
 from simulators.tensors.storage import Storage
 from simulators.tensors.tensor import Tensor
-from simulators.warnings import UngatheredParameter, UnreducedGradient
+from simulators.warnings import RefusedByPyTorch, UngatheredParameter, UnreducedGradient
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,13 @@ class FlatParameter:
         """Move a whole's gradient into the flat buffer that will be sent."""
         self.finish_scattering()
         whole = self.wholes[index]
+        if whole.grad is not None and whole.grad.is_sparse:
+            context.warn(
+                RefusedByPyTorch,
+                f"A parameter of {self.name!r} has a sparse gradient, on which PyTorch's FSDP "
+                "raises. Here it is made dense, so every row is sent and stepped. Leave out "
+                "sparse=True, or use DistributedDataParallel, which sends only the touched rows.",
+            )
         self._slot(self._buffer(), index).add_(whole.grad)
         whole.grad, self.unsent = None, True
         self.used[index] = True
