@@ -42,7 +42,8 @@ class Future:
         """
         while not self._is_done:
             tasks = context.current("Future.wait").tasks
-            self._callbacks.append(tasks.waker())
+            # It goes first, since a callback may block until the one who waits here has gone on.
+            self._callbacks.insert(0, tasks.waker())
             tasks.suspend()
         return self.value()
 
@@ -67,7 +68,11 @@ class Future:
         return following
 
     def add_done_callback(self, callback: Callable[["Future"], object]) -> None:
-        """Call `callback(self)` once this future is complete, or at once if it is."""
+        """Call `callback(self)` once this future is complete, or at once if it is.
+
+        PyTorch only logs an error of the callback. Here it is raised, after the other callbacks,
+        in whatever completed the future or is waiting. To catch it, use `then`.
+        """
         if self._is_done:
             callback(self)
         else:
@@ -99,8 +104,14 @@ class Future:
             )
         self._is_done, self._value, self._error = True, value, error
         callbacks, self._callbacks = self._callbacks, []
+        failure = None
         for callback in callbacks:
-            callback(self)
+            try:
+                callback(self)
+            except Exception as raised:  # others wait for the later callbacks, so those must run
+                failure = failure or raised
+        if failure is not None:
+            raise failure
 
     def __repr__(self) -> str:
         state = "pending" if not self._is_done else "done" if self._error is None else "failed"

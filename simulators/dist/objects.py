@@ -31,7 +31,8 @@ def broadcast_object_list(
 
     `src` is 0 by default, and the lists must be equally long. The objects are pickled, so as in
     PyTorch their classes must be defined at the top level of a module or a cell. The trace shows
-    two calls: one named "(sizes)", and then the pickles. `device` is ignored.
+    two calls: one named "(sizes)", and then the pickles. `device` is ignored. The pickle of a
+    tensor on "meta" has no elements, so it costs fewer bytes than one with values.
 
     Example:
         >>> def program(rank):

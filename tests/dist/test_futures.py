@@ -102,3 +102,22 @@ def test_a_future_of_a_call_that_never_meets_is_a_deadlock():
 def test_a_future_that_nobody_waits_for_is_an_error():
     with pytest.raises(errors.WorkError, match="without waiting for the future of the barrier"):
         sim.run(lambda rank: dist.barrier(async_op=True).get_future(), 2)
+
+
+def test_a_callback_that_fails_does_not_keep_the_later_ones_from_running():
+    future = futures.Future()
+    future.add_done_callback(lambda _: 1 / 0)
+    doubled = future.then(lambda done: 2 * done.value())
+    with pytest.raises(ZeroDivisionError):
+        future.set_result(4)
+    assert (future.value(), doubled.value()) == (4, 8)
+
+
+def test_wait_returns_while_a_callback_is_still_blocked():
+    def program(rank):
+        gate, summed = futures.Future(), dist.all_reduce(sim.ones(1), async_op=True).get_future()
+        following = summed.then(lambda _: gate.wait())
+        gate.set_result(summed.wait()[0].item())
+        return following.wait()
+
+    assert sim.run(program, 3).results == [3, 3, 3]
