@@ -110,7 +110,10 @@ def _serve_until_all_are_idle(agent: Agent, limit: float) -> None:
         me.timeout, news = limit, np.array([started - counted])
         own = [Buffer(news, 1)]
         try:
-            collective.start(me, "all_reduce", own, own, False, "auto", None, own[0])
+            # A damaged count would let one rank leave while another goes on to the next round.
+            collective.start(
+                me, "all_reduce", own, own, False, "auto", None, own[0], checksummed=True
+            )
         except ChannelClosed as error:
             group = _without_the_dead(group, error)
             continue

@@ -198,3 +198,16 @@ def test_the_wall_timeout_names_the_line_of_a_handler_that_spins():
         run(lambda: rpc.rpc_sync(1, spin), wall_timeout=0.3)
     line = int(str(caught.value).partition("failures.py:")[2].partition(".")[0])
     assert line - spin.__code__.co_firstlineno in (1, 2)
+
+
+@pytest.mark.parametrize("nth", [3, 4])  # init_rpc sends two messages that way, and the call one
+def test_a_bit_that_flips_in_shutdown_does_not_part_the_ranks(nth):
+    def program(rank):
+        rpc.init_rpc(f"worker{rank}")
+        result = None if rank else rpc.rpc_sync(1, abs, args=(-2,))
+        rpc.shutdown()
+        return result
+
+    run = sim.run(program, 2, faults=[faults.BitFlip(0, 1, nth, bit=3)])
+    assert run.results == [2, None]
+    assert [fault["reached"] for fault in run.faults] == [[]]
