@@ -1,6 +1,5 @@
 """Making the students' copy of a lesson, in memory."""
 
-import ast
 import copy
 import re
 from collections.abc import Iterator
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 
 import nbformat
 
-from lab.classroom.assigning.secrets import Censor, Place
-from lab.classroom.assigning.sources import NOTEBOOK, Paragraph, Sources, paragraphs_of
+from lab.classroom.assigning.leaks import leaks_in
+from lab.classroom.assigning.removal import remove_secrets
+from lab.classroom.assigning.secrets import Place, find_secrets
+from lab.classroom.assigning.sources import NOTEBOOK, Paragraph, Sources, paragraphs_of, strings_in
 from lab.classroom.code.cells import SCRIPT, UNPARSABLE, cells_of_notebook, text_of_script
-from lab.classroom.code.statements import FUNCTIONS
 from lab.classroom.lesson import COPY_MARK, Lesson, files_among
 from lab.classroom.markers import without_marked_regions
 from simulators.errors import InvalidFormat
@@ -24,7 +24,6 @@ OF_A_CELL = "tags", "editable", "deletable", "jupyter", "slideshow"
 WITHHOLDING = (
     "from lab.exercises import withhold_solutions\n\nwithhold_solutions()  # hints still work"
 )
-SHORTEST_TELLTALE = 30  # characters of a solution, below which a likeness may be chance
 
 
 class Copy(NamedTuple):
@@ -42,9 +41,8 @@ def without_markers(lesson: Lesson) -> tuple[Lesson, set[str]]:
         is_code = cell.cell_type == "code"
         text, hidden = without_marked_regions(cell.source, f"cell {number}", is_code)
         if text == cell.source and cell.metadata.get("nbgrader", {}).get("solution"):
-            text = without_marked_regions(
-                f"# BEGIN SOLUTION\n{text}\n# END SOLUTION", "", is_code
-            ).text
+            all_marked = f"# BEGIN SOLUTION\n{text}\n# END SOLUTION"
+            text = without_marked_regions(all_marked, f"cell {number}", is_code).text
         cell.source = text
         words |= hidden
     for name in filter(SCRIPT.search, lesson.files):
@@ -62,29 +60,22 @@ def students_copy(
     With `withholds`, the copy begins by telling installed exercises to keep their solutions.
     """
     cells = {f"cell {number}": cell for number, cell in enumerate(lesson.notebook.cells, 1)}
-    tagged = {
-        name for name, cell in cells.items() if SECRET_TAGS & set(cell.metadata.get("tags", []))
-    }
-    prose = "\n".join(
-        x.source for name, x in cells.items() if x.cell_type != "code" and name not in tagged
-    )
+    tagged = {name for name, cell in cells.items() if _is_tagged(cell)}
+    prose = [x.source for x in cells.values() if x.cell_type != "code" and not _is_tagged(x)]
     sources = Sources(_paragraphs(lesson))
-    strings_before = _strings(sources)
-    censor = Censor(sources, prose)
-    censor.censor(statuses, tagged, hidden_words)
+    secrets = find_secrets(sources, statuses, tagged, hidden_words)
+    taken_out = secrets.descriptions + remove_secrets(sources, secrets, "\n".join(prose))
 
-    texts: dict[str, str] = {}
-    for paragraph in (each for own in sources.by_file.values() for each in own):
-        texts[paragraph.cell] = texts.get(paragraph.cell, "") + paragraph.text
-    secret = strings_before - _strings(sources)  # the names of files that only hidden checks read
-    files = {
-        name: _in_utf8(texts.get(name, "").lstrip("\n")) if SCRIPT.search(name) else data
-        for name, data in lesson.files.items()
-        if not {name, name.rpartition("/")[2]} & secret
-    }
-    notebook = _notebook(lesson.notebook, [*_cells(cells, texts, tagged)], withholds)
-    result = Lesson(lesson.name, notebook, {}).with_files(partial(files_among, files))
-    return Copy(result, censor.taken_out, [*_likenesses(result, censor.solutions, sources)])
+    texts = sources.texts()
+    left = [*_cells_left(cells, texts)]
+    files = _files_left(lesson, sources, texts)
+    result = Lesson(lesson.name, _notebook(lesson.notebook, left, withholds), {})
+    result = result.with_files(partial(files_among, files))
+    return Copy(result, taken_out, [*dict.fromkeys(leaks_in(result, sources, secrets))])
+
+
+def _is_tagged(cell: Any) -> bool:
+    return not SECRET_TAGS.isdisjoint(cell.metadata.get("tags", []))
 
 
 def _paragraphs(lesson: Lesson) -> Iterator[Paragraph]:
@@ -103,19 +94,32 @@ def _paragraphs(lesson: Lesson) -> Iterator[Paragraph]:
         yield from found
 
 
-def _cells(cells: dict[str, Any], texts: dict[str, str], tagged: set[str]) -> Iterator[Any]:
+def _cells_left(cells: dict[str, Any], texts: dict[str, str]) -> Iterator[Any]:
+    """Yield the cells with their new texts, apart from those that have lost everything."""
     for name, cell in cells.items():
-        source = texts.get(name, "" if name in tagged else cell.source).strip("\n")
-        if source.strip() or not (cell.source.strip() or name in tagged):
-            metadata = {key: cell.metadata[key] for key in OF_A_CELL if key in cell.metadata}
-            metadata |= {"tags": []} if name in tagged else {}
-            result = cell | {"source": source, "metadata": metadata}
-            shown = {
-                x: data
-                for x, data in cell.get("attachments", {}).items()
-                if f"attachment:{x}" in source
-            }
-            yield result | ({"attachments": shown} if "attachments" in cell else {})
+        source = texts.get(name, "" if _is_tagged(cell) else cell.source).strip("\n")
+        if not source.strip() and (cell.source.strip() or _is_tagged(cell)):
+            continue
+        metadata = {key: cell.metadata[key] for key in OF_A_CELL if key in cell.metadata}
+        if _is_tagged(cell):
+            del metadata["tags"]
+        result = cell | {"source": source, "metadata": metadata}
+        if pictures := cell.get("attachments"):
+            shown = [file for file in pictures if f"attachment:{file}" in source]
+            result["attachments"] = {file: pictures[file] for file in shown}
+        yield result
+
+
+def _files_left(lesson: Lesson, sources: Sources, texts: dict[str, str]) -> dict[str, bytes]:
+    """Return the modules with their new texts, and the data that not only secret code names."""
+    paragraphs = [each for own in sources.by_file.values() for each in own]
+    secret = {text for each in paragraphs for text in strings_in(each.original)}
+    secret -= {text for each in paragraphs for text in strings_in(each.tree)}
+    return {
+        name: _in_utf8(texts.get(name, "").lstrip("\n")) if SCRIPT.search(name) else data
+        for name, data in lesson.files.items()
+        if not any(f"/{name}".endswith(f"/{text}") for text in secret)
+    }
 
 
 def _notebook(master: Any, cells: list[Any], withholds: bool) -> Any:
@@ -127,52 +131,6 @@ def _notebook(master: Any, cells: list[Any], withholds: bool) -> Any:
     cells = [cell | {"id": f"cell-{number}"} for number, cell in enumerate(cells, 1)]
     parts = {"cells": cells, "metadata": metadata | {COPY_MARK: True}}
     return builder.from_dict(builder.v4.new_notebook() | parts)
-
-
-def _likenesses(lesson: Lesson, solutions: list[ast.AST], sources: Sources) -> Iterator[str]:
-    """Look for a solution where the graph does not: in text, a comment or another function."""
-    texts = {
-        f"Cell {n} of the copy": cell.source for n, cell in enumerate(lesson.notebook.cells, 1)
-    }
-    texts |= {name: data.decode(errors="replace") for name, data in lesson.files.items()}
-    squeezed = {name: _squeezed(text) for name, text in texts.items()}
-    for solution in solutions:
-        if isinstance(solution, FUNCTIONS):
-            body = solution.body[ast.get_docstring(solution) is not None :]
-            code = _squeezed("".join(map(ast.unparse, body)))
-            places = [name for name, text in squeezed.items() if code in text]
-            for place in places if len(code) >= SHORTEST_TELLTALE else ():
-                yield f"{place} has the same code as the solution {solution.name}."
-        elif (
-            value := getattr(solution, "value", None)
-            if isinstance(solution, ast.stmt)
-            else solution
-        ):
-            names = {x.id for x in getattr(solution, "targets", []) if isinstance(x, ast.Name)}
-            for paragraph in sources:
-                if any(_compares_answer_with(x, value, names) for x in ast.walk(paragraph.tree)):
-                    yield (
-                        f"The check at {paragraph.place} names the right answer. To keep that "
-                        "secret, move it under `if attempt.hidden:`."
-                    )
-
-
-def _compares_answer_with(node: ast.AST, value: ast.AST, names: set[str]) -> bool:
-    sides = (
-        [*map(ast.unparse, [node.left, *node.comparators])] if isinstance(node, ast.Compare) else []
-    )
-    return any(".answer" in side for side in sides) and bool(
-        {ast.unparse(value), *names} & {*sides}
-    )
-
-
-def _squeezed(text: str) -> str:
-    return re.sub(r"""[\s#'"()]""", "", text)
-
-
-def _strings(sources: Sources) -> set[object]:
-    nodes = (node for paragraph in sources for node in ast.walk(paragraph.tree))
-    return {node.value for node in nodes if isinstance(node, ast.Constant)}
 
 
 def _in_utf8(text: str) -> bytes:

@@ -1,6 +1,7 @@
 """`assign`: making the students' copy, trying it in a kernel, and writing it."""
 
 import copy
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -18,9 +19,9 @@ from lab.classroom.assigning.secrets import Place
 from lab.classroom.code.cells import read_notebook
 from lab.classroom.code.local_files import files_of_module
 from lab.classroom.grading import pool
-from lab.classroom.grading.marking import Rehearsal
 from lab.classroom.grading.marks import GradedExercise
-from lab.classroom.grading.questions import TEACHERS_LIMITS, survey
+from lab.classroom.grading.questions import TEACHERS_LIMITS, checks_passed_over, survey
+from lab.classroom.grading.surveying import Rehearsal
 from lab.classroom.lesson import (
     COPY_MARK,
     Lesson,
@@ -35,6 +36,7 @@ from simulators.errors import FileError, InvalidFormat
 
 CELL_TIMEOUT = 300  # real seconds
 UNTIL_ANSWERED = "NotImplementedError", "AssertionError"  # with which a cell may rightly fail
+PARTIAL_CREDIT = re.compile(r" points, for ")  # in the first line of a verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +90,7 @@ def assign(lesson: fileio.PathLike, output: fileio.PathLike) -> Assignment:
     writer: Any = nbformat
     files = {result.name: writer.writes(result.notebook).encode() + b"\n", **result.files}
     _check_nothing_is_lost(folder, files, result.name)
-    warnings += [*_trial(result), *map(_on_being_public, installed)]
+    warnings += [*checks_passed_over(master), *_trial(result), *map(_on_being_public, installed)]
     for name, data in files.items():
         fileio.make_folder((folder / name).parent)
         fileio.write(folder / name, data)
@@ -148,6 +150,8 @@ def _trial(lesson: Lesson) -> Iterator[str]:
                 yield f"Cell {number} of the copy raises {output.ename}: {output.evalue}"
             elif HEADINGS["passed"] in text:
                 yield f"Cell {number} of the copy passes a check, with no answer written."
+            elif PARTIAL_CREDIT.search(text):
+                yield f"Cell {number} of the copy earns points, with no answer written."
 
 
 def _check_nothing_is_lost(folder: Path, files: dict[str, bytes], notebook: str) -> None:

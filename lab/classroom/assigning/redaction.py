@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from lab.classroom.assigning.editing import Edit, end_of, replacing, replacing_block
-from lab.classroom.code.statements import FUNCTIONS
+from lab.classroom.code.statements import FUNCTIONS, checks_in, names_bound_in, names_in
 from lab.exercises import Attempt
 from simulators.errors import InvalidFormat
 
@@ -27,11 +27,31 @@ def exercises_in(tree: ast.AST) -> Iterator[ast.Call]:
 
 def solutions_in(tree: ast.AST) -> Iterator[tuple[ast.expr, Edit]]:
     """Yield each exercise's solution, with the edit that takes it out."""
+    for solution, edit in _solution_arguments(tree):
+        if local := names_in(solution) & _names_around(solution, tree):
+            raise InvalidFormat(
+                f"The solution comes from {' and '.join(sorted(local))}, which the function or "
+                "loop around it sets, so it cannot be taken out. Leave out solution= there, and "
+                "write `my_exercise.solution = ...` at the top level for each exercise."
+            )
+        yield solution, edit
+
+
+def _names_around(part: ast.expr, tree: ast.AST) -> set[str]:
+    """Return the names that a paragraph binds, outside the checker that `part` decorates."""
+    inside_checker = set()
+    for node in (node for node in ast.walk(tree) if isinstance(node, FUNCTIONS)):
+        if any(part in ast.walk(decorator) for decorator in node.decorator_list):
+            inside_checker = {*ast.walk(node)}
+    return names_bound_in(tree, but_not=inside_checker)
+
+
+def _solution_arguments(tree: ast.AST) -> Iterator[tuple[ast.expr, Edit]]:
     for call in exercises_in(tree):
         arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-        for before, argument in pairwise(arguments):
-            if isinstance(argument, ast.keyword) and argument.arg is None:
-                raise InvalidFormat("Write out the arguments of an exercise, in place of **.")
+        if any(word.arg is None for word in call.keywords):
+            raise InvalidFormat("Write out the arguments of an exercise, in place of **.")
+        for before, argument in pairwise([call.func, *arguments]):
             if isinstance(argument, ast.keyword) and argument.arg == "solution":
                 yield argument.value, _removing(argument, before)
             elif argument in call.args[3:4] and isinstance(argument, ast.expr):
@@ -110,6 +130,13 @@ def is_teachers_own_test(tree: ast.AST) -> bool:
                 ):
                     return True
     return False
+
+
+def without_hidden_true(tree: ast.AST) -> Iterator[Edit]:
+    """Yield the edits that turn `check(answer, hidden=True)` into a visible check."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and any(checks_in(node, 0)):
+            yield from (replacing(x.value, "False") for x in node.keywords if x.arg == "hidden")
 
 
 def stubbing(node: ast.stmt, source: str) -> Iterator[Edit]:

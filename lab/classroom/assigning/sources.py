@@ -22,11 +22,13 @@ class Paragraph:
         cell: The name of its cell or its module.
         place: That and its line.
         lines_above: How many lines of the cell come before its text.
+        original: Its syntax tree before any edit.
     """
 
     def __init__(self, text: str, file: str, cell: str, line: int) -> None:
         self.file, self.cell, self.lines_above = file, cell, line
         self._read(text)
+        self.original = self.tree
         self.place = f"{cell}:{line + (self.tree.body[0].lineno if self.tree.body else 1)}"
 
     def edit(self, edits: Iterable[Edit]) -> None:
@@ -54,12 +56,6 @@ class Paragraph:
         self.binds = {name for part in parts for name in part.binds}
         self.writes_into = {name for part in parts for name in part.writes_into}
         self.replaces = all(part.replaces for part in parts)
-        annotations = (
-            getattr(x, y, None) for x in ast.walk(self.tree) for y in ("annotation", "returns")
-        )
-        self.reads |= {
-            x.id for each in annotations if each for x in ast.walk(each) if isinstance(x, ast.Name)
-        }
 
 
 def paragraphs_of(text: str, file: str, cell: str) -> list[Paragraph]:
@@ -97,6 +93,13 @@ class Sources:
 
     def __iter__(self) -> Iterator[Paragraph]:
         return (paragraph for own in self.by_file.values() for paragraph in own if paragraph.text)
+
+    def texts(self) -> dict[str, str]:
+        """Return the present text of each cell and module, by its name."""
+        found: dict[str, str] = defaultdict(str)
+        for paragraph in (each for own in self.by_file.values() for each in own):
+            found[paragraph.cell] += paragraph.text
+        return dict(found)
 
     def used_by(self, user: Paragraph, part: ast.AST | None = None) -> set[Paragraph]:
         """Return the paragraphs that define or fill what a paragraph, or a part of it, reads."""
@@ -162,3 +165,10 @@ def imports_in(tree: ast.AST, file: str) -> Iterator[tuple[str | None, ast.alias
         if isinstance(node, IMPORTS):
             module = module_imported_from(node, file) if isinstance(node, ast.ImportFrom) else None
             yield from ((module, alias) for alias in node.names)
+
+
+def strings_in(tree: ast.AST) -> Iterator[str]:
+    """Yield the strings that are written out in some code."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value

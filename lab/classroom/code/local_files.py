@@ -64,6 +64,8 @@ def _mentions(tree: ast.AST, importer: str) -> Iterator[tuple[str, bool]]:
                 yield from ((word, True) for word in line.split() if SCRIPT.search(word))
             case ast.Constant(str(text)):
                 yield str(PurePosixPath(text)), False
+                if is_inside(text):  # as in `Path(__file__).parent / "cases.json"`
+                    yield str(PurePosixPath(importer).parent / text), False
         for parts in (module.split(".") for module in modules):
             for length in range(1, len(parts) + 1):
                 yield from ((path, True) for path in files_of_module(".".join(parts[:length])))

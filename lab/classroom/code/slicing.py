@@ -17,9 +17,11 @@ from lab.classroom.code.statements import (
     ParsedCode,
     Statement,
     names_in,
+    root_of,
 )
 
-SET_UP = "sys.path", "os.environ", "exec(", "globals()"  # these can matter to any answer
+# Statements that begin so can matter to any answer.
+SET_UP = "sys.path", "sys.setrecursionlimit", "os.environ", "exec(", "globals()"
 SET_UP_MAGICS = "run", "writefile", "env"
 LITERALS = ast.Constant, ast.Tuple, ast.UnaryOp, ast.BinOp, ast.operator, ast.unaryop, ast.Load
 
@@ -36,6 +38,7 @@ class Slicer:
         rebound = {name for each in self._statements for name in each.binds_when_called}
         self._fixed = {name for name, of in self._binders.items() if all(map(_is_fixed, of))}
         self._fixed = (self._fixed | (set(vars(builtins)) - set(self._binders))) - rebound
+        self._set_up = [*map(_is_set_up, self._statements)]
         only_check = {check.at for check in program.checks}
         self._changes = [
             set() if at in only_check else self._may_change(statement)
@@ -62,7 +65,7 @@ class Slicer:
         live = set(wanted)
         for at in reversed(indices):
             statement = self._statements[at]
-            if live & (statement.binds | self._changes[at]) or _is_set_up(statement):
+            if live & (statement.binds | self._changes[at]) or self._set_up[at]:
                 yield at
                 live -= statement.binds if statement.replaces else set()
                 live |= statement.reads & wanted
@@ -70,24 +73,30 @@ class Slicer:
     def _may_change(self, statement: Statement) -> set[str]:
         """Return the names whose objects running a statement might change."""
         node = statement.node
-        if isinstance(node, FUNCTIONS):  # a decorator may register it
-            return self._reachable({x for each in node.decorator_list for x in names_in(each)})
+        if isinstance(node, FUNCTIONS):  # a decorator may register it, as `@table.register` does
+            decorators = node.decorator_list
+            methods = (x for each in decorators for x in ast.walk(each) if type(x) is ast.Attribute)
+            owners = {*filter(self._is_code, map(root_of, methods))}
+            return owners | self._changed_through(set().union(*map(names_in, decorators)))
         if isinstance(node, (*IMPORTS, ast.ClassDef)) or statement.magic:
             return set()
+        written = statement.writes_into
         # A module is taken to change by `np.random.seed(0)`, but not by `sim.run(train, 8)`.
         is_plain = statement.reads <= self._fixed and not any(map(self._is_code, statement.reads))
-        is_setting = is_plain or not isinstance(node, ast.Expr)
-        return self._reachable(statement.reads) | (statement.writes_into if is_setting else set())
+        if isinstance(node, ast.Expr) and not is_plain:
+            written = {*filter(self._is_code, written)}
+        return written | self._changed_through(statement.reads)
 
-    def _reachable(self, names: set[str]) -> set[str]:
-        """Return the variables among these names, and those that can be reached through them."""
-        seen, waiting = set[str](), set(names)
+    def _changed_through(self, names: set[str]) -> set[str]:
+        """Return what code that is handed these names might change, directly or by calling one."""
+        seen, assigned, waiting = set[str](), set[str](), set(names)
         while waiting:
             seen.add(name := waiting.pop())
             for binder in self._binders.get(name, []):
                 if isinstance(binder.node, DEFINITIONS) or _may_alias(binder):
                     waiting |= (binder.reads | binder.binds_when_called) - seen
-        return seen - self._fixed
+                    assigned |= binder.assigns_into
+        return (seen - self._fixed) | assigned
 
     def _is_code(self, name: str) -> bool:
         return any(isinstance(each.node, DEFINITIONS) for each in self._binders.get(name, []))
@@ -109,16 +118,17 @@ def _may_alias(binder: Statement) -> bool:
 
 
 def _is_set_up(statement: Statement) -> bool:
-    match statement.node:
+    if statement.magic:
+        return statement.magic[0] in SET_UP_MAGICS
+    return _sets_up(statement.node)
+
+
+def _sets_up(node: ast.AST) -> bool:
+    match node:
         case ast.ImportFrom(names=[ast.alias("*")]):
             return True
-        case ast.Expr() | ast.Assign() if statement.magic:
-            return statement.magic[0] in SET_UP_MAGICS
-        case ast.Expr() | ast.Assign() | ast.AugAssign() if {
-            "sys",
-            "os",
-            "exec",
-            "globals",
-        } & statement.reads:
-            return ast.unparse(statement.node).startswith(SET_UP)
+        case ast.Expr() | ast.Assign() | ast.AugAssign():
+            return ast.unparse(node).startswith(SET_UP)
+        case ast.If() | ast.Try() | ast.ExceptHandler() | ast.With() | ast.For():
+            return any(map(_sets_up, ast.iter_child_nodes(node)))
     return False

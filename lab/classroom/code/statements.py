@@ -6,7 +6,7 @@ import ast
 import dis
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from types import CodeType
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Statement:
 
     Attributes:
         place: Its cell and line, as in "cell 12:3".
-        reads: The global names that it, or any function in it, looks up.
+        reads: The global names that it, or any function or annotation in it, looks up.
         binds: Those that running it can set.
         binds_when_called: Those that a function in it declares `global` and sets.
     """
@@ -36,7 +36,7 @@ class Statement:
     def __init__(self, node: ast.stmt, cell: str) -> None:
         self.node, self.cell, self.place = node, cell, f"{cell}:{node.lineno}"
         self.reads, self.binds, self.binds_when_called = set[str](), set[str](), set[str]()
-        # Annotations are not evaluated, so that one which names a type needs no import.
+        # Annotations are not evaluated, as in a script that asks for that in its first line.
         flags = __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         with warnings.catch_warnings(action="ignore"):
             self.code = compile(ast.Module([node], []), cell, "exec", flags)
@@ -50,6 +50,7 @@ class Statement:
                 elif step.opname == "STORE_GLOBAL":
                     self.binds_when_called.add(step.argval)
         self.binds -= BOOKKEEPING
+        self.reads |= _names_in_annotations(node)  # a dataclass, for one, looks them up
         match self.magic:
             case ["ranks", line, body]:
                 self.binds |= set(re.findall(r"--keep[ =](\w+)", line))
@@ -58,25 +59,32 @@ class Statement:
     @cached_property
     def magic(self) -> list[str]:
         """The name, the line and any body of the IPython magic that it is, or else nothing."""
-        match self.node:
-            case ast.Expr(ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython"))), args)):
-                return [str(arg.value) for arg in args if isinstance(arg, ast.Constant)]
-        return []
+        return _magic_of(self.node)
 
     @cached_property
     def writes_into(self) -> set[str]:
         """The names whose objects it plainly changes, as in `x[0] = 1` or `x.append(1)`."""
         if isinstance(self.node, DEFINITIONS):
             return set()
+        found = set(self.assigns_into)
+        for node in ast.walk(self.node):
+            match node:
+                case ast.Expr(ast.Call(ast.Attribute() as method)) if method.attr not in ONLY_ASK:
+                    found.add(root_of(method))
+        return found & self.reads
+
+    @cached_property
+    def assigns_into(self) -> set[str]:
+        """The names whose items or attributes it sets, now or when a function in it is called."""
         found = set()
         for node in ast.walk(self.node):
             match node:
-                case ast.Expr(ast.Call(ast.Attribute() as part)) if part.attr not in ONLY_ASK:
-                    found.add(root_of(part))
-                case ast.Attribute(ctx=use) | ast.Subscript(ctx=use) if not isinstance(
-                    use, ast.Load
-                ):
+                case ast.Attribute(ctx=ast.Store() | ast.Del()):
                     found.add(root_of(node))
+                case ast.Subscript(ctx=ast.Store() | ast.Del()):
+                    found.add(root_of(node))
+                case ast.Call(ast.Name("setattr"), [target, *_]):
+                    found.add(root_of(target))
         return found & self.reads
 
     @property
@@ -116,7 +124,7 @@ class ParsedCode:
         self.broken: list[BrokenCell] = []
         for cell in cells:
             try:
-                nodes = _without_main_guard(parse(cell).body)
+                nodes = _unwrapped(parse(cell).body, cell.name)
                 self.statements += [Statement(node, cell.name) for node in nodes]
             except UNPARSABLE as error:
                 place = f"{cell.name}:{getattr(error, 'lineno', None) or 1}"
@@ -126,7 +134,7 @@ class ParsedCode:
         self.checks = [check for at, each in numbered for check in checks_in(each.node, at)]
 
 
-def checks_in(statement: ast.stmt, at: int) -> Iterator[Check]:
+def checks_in(statement: ast.AST, at: int) -> Iterator[Check]:
     """Yield the calls in a statement that look like an exercise's `check`."""
     for node in ast.walk(statement):
         match node:
@@ -138,9 +146,21 @@ def checks_in(statement: ast.stmt, at: int) -> Iterator[Check]:
 
 def names_in(expression: ast.expr) -> set[str]:
     """Return the global names that an expression reads."""
-    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)} - {
-        node.arg for node in ast.walk(expression) if isinstance(node, ast.arg)
-    }
+    names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+    return names - names_bound_in(expression)
+
+
+def names_bound_in(tree: ast.AST, but_not: Collection[ast.AST] = ()) -> set[str]:
+    """Return the variables, parameters, functions and classes that code sets, in any scope."""
+    found = set()
+    for node in (node for node in ast.walk(tree) if node not in but_not):
+        if isinstance(node, DEFINITIONS):
+            found.add(node.name)
+        elif isinstance(node, ast.arg):
+            found.add(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+    return found
 
 
 def root_of(expression: ast.AST) -> str:
@@ -155,10 +175,29 @@ def is_main_guard(node: ast.AST) -> bool:
     return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _without_main_guard(body: list[ast.stmt]) -> list[ast.stmt]:
-    return [
-        each for node in body for each in (vars(node)["body"] if is_main_guard(node) else [node])
-    ]
+def _names_in_annotations(statement: ast.stmt) -> set[str]:
+    nodes = ast.walk(statement)
+    annotations = (getattr(node, x, None) for node in nodes for x in ("annotation", "returns"))
+    return {name for each in annotations if each for name in names_in(each)}
+
+
+def _unwrapped(body: list[ast.stmt], cell: str) -> Iterator[ast.stmt]:
+    """Yield the statements, with those under a main guard or in an exported `%%time` among them."""
+    for node in body:
+        match _magic_of(node):
+            case ["time" | "capture" | "prun", _, code] | ["time", code]:  # as nbconvert writes it
+                yield from parse(Cell(cell, "\n" * (node.lineno - 1) + code)).body
+            case _ if isinstance(node, ast.If) and is_main_guard(node):
+                yield from node.body
+            case _:
+                yield node
+
+
+def _magic_of(node: ast.stmt) -> list[str]:
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython"))), args)):
+            return [str(arg.value) for arg in args if isinstance(arg, ast.Constant)]
+    return []
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -4,15 +4,16 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lab.classroom.grading import pool, reports
 from lab.classroom.grading.gradebook import Gradebook
 from lab.classroom.grading.hand_ins import HandIn, collect
-from lab.classroom.grading.marking import GradingJob
+from lab.classroom.grading.jobs import GradingJob
 from lab.classroom.grading.marks import AnswerMark, GradedExercise, Sheet
-from lab.classroom.grading.questions import MarkingScheme, survey
+from lab.classroom.grading.questions import MarkingScheme, checks_passed_over, survey
 from lab.classroom.grading.store import MarkStore
 from lab.classroom.grading.supervision import ProcessLimits
 from lab.classroom.lesson import COPY_MARK, Lesson, locate_lesson
@@ -74,14 +75,18 @@ def grade(
         questions = survey(master, batch)
         scheme = MarkingScheme(master, questions)
         own = [folder, path, *(path.parent / name for name in master.files)]
-        found, left_out = collect(source, scheme.answers, own, one_student)
+        found, left_out = collect(source, scheme.answers, own, one_student, master.files)
         store = MarkStore(folder, limits)
         with _workers(batch, limits, jobs, client) as submit:
             marks, known = _marks_of(found, scheme, store, submit)
     finally:
         pool.close(batch)
     sheets = [_sheet(each, marks.get(each.student), questions) for each in found]
+    if one_student and len(sheets) > 1:  # she may have sent the blank lesson along
+        best = max(sheets, key=lambda sheet: sheet.points)
+        sheets = [replace(best, note=f"Of {len(sheets)} files, {best.student} did best.")]
     book = Gradebook(master.name, questions, sheets, folder, left_out, known)
+    book.warnings += checks_passed_over(master)
     if master.notebook.metadata.get(COPY_MARK):
         book.warnings.append(f"{path.name} is a students' copy, so no hidden check has been made.")
     reports.write(book, store, has_hidden_checks=master.has_hidden_checks)

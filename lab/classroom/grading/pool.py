@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 import psutil
 
 import simulators as sim
-from lab.classroom.grading.marking import GradingJob
+from lab.classroom.grading.jobs import GradingJob
 from lab.classroom.grading.supervision import ProcessLimits, kill, supervise
 from lab.widgets.views import TimelineView
 from simulators.backends.transports import tcp

@@ -1,6 +1,8 @@
 """Finding out what a lesson asks, and making the job that marks a hand-in to it."""
 
+import ast
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from lab.classroom.code.cells import SCRIPT, cells_of_notebook, text_of_script
@@ -8,9 +10,10 @@ from lab.classroom.code.slicing import Slicer
 from lab.classroom.code.statements import IMPORTS, names_in
 from lab.classroom.grading import pool
 from lab.classroom.grading.hand_ins import HandIn
-from lab.classroom.grading.marking import Marking, Survey
+from lab.classroom.grading.marking import Marking
 from lab.classroom.grading.marks import AnswerMark, GradedExercise
 from lab.classroom.grading.supervision import ProcessLimits
+from lab.classroom.grading.surveying import Survey
 from lab.classroom.lesson import Lesson, checks_of
 from lab.classroom.markers import without_marked_regions
 from simulators.errors import InvalidFormat
@@ -18,6 +21,10 @@ from simulators.errors import InvalidFormat
 TEACHERS_LIMITS = ProcessLimits(seconds=600, memory=float("inf"))
 SLACK = 5  # a check gets so many times as long as the solution's, beyond the time limit
 RESERVED = "student", "points", "note"  # the other columns of the table
+HOW_TO_SET = (
+    "A cell must call each exercise's check by the exercise's name, as in "
+    "exercises.keep_in_step.check(step), and not in a loop or a function."
+)
 
 
 def survey(lesson: Lesson, batch: str) -> list[GradedExercise]:
@@ -33,11 +40,23 @@ def survey(lesson: Lesson, batch: str) -> list[GradedExercise]:
     questions = [found[name] for name in names if found[name]]
     if not questions:
         raise InvalidFormat(
-            f"{lesson.name} sets no exercise. A cell must call its check, as in "
-            f"exercises.keep_in_step.check(step), and not in a loop or a function."
+            f"{lesson.name} sets no exercise. {HOW_TO_SET}"
             + "".join(f"\n{cell.error}" for cell in program.broken)
         )
     return questions
+
+
+def checks_passed_over(lesson: Lesson) -> Iterator[str]:
+    """Yield a warning for each check that sets no exercise, since one may have gone ungraded."""
+    program = lesson.program()
+    names = {check.name for check in checks_of(program)}
+    for statement in program.statements:
+        for node in ast.walk(statement.node):
+            match node:
+                case ast.Call(ast.Attribute(owner, "check") as method, [_]):
+                    if ast.unparse(owner).rpartition(".")[2] not in names:
+                        place = f"{statement.cell}:{node.lineno}"
+                        yield f"{ast.unparse(method)} at {place} sets no exercise. {HOW_TO_SET}"
 
 
 class MarkingScheme:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from lab.classroom.grading.marking import GradingJob, NextStep, Result
+from lab.classroom.grading.jobs import GradingJob, NextStep, Result
 from lab.classroom.grading.marks import AnswerMark
 from lab.classroom.lesson import write_files
 from simulators import units
@@ -38,7 +38,7 @@ class ProcessStopped(Exception):
 def supervise(job: GradingJob, limits: ProcessLimits) -> dict[str, Any]:
     """Return the result of each task, however the job behaves.
 
-    If a statement is stopped, a new process goes on without it. If a check is, its task gets a
+    If a statement is stopped, a new process goes on without it. If a check is, its task gets an
     `AnswerMark` that says so, and a new process does the other tasks.
     """
     results: dict[str, Any] = {}

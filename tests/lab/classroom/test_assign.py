@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import nbformat
@@ -23,7 +24,7 @@ from lab import classroom
 from lab.classroom.assigning import entry
 from lab.classroom.assigning.copying import students_copy, without_markers
 from lab.classroom.grading import pool
-from lab.classroom.grading.questions import survey
+from lab.classroom.grading.questions import checks_passed_over, survey
 from lab.classroom.lesson import Lesson
 from simulators.errors import FileError, InvalidFormat
 
@@ -38,6 +39,15 @@ def doubling(attempt):
 """
 MINE = "def mine(x):\n    raise NotImplementedError\n\ndoubling.check(mine)"
 SOLUTION = "def double(x):\n    return x + x + 0 * SECRET"
+FACTORY = """
+def make(right, case):
+    @exercise("Double", hint="Add.")
+    def checker(attempt):
+        attempt.require(attempt.call(2) == 4, "No.")
+        if attempt.hidden:
+            attempt.require(attempt.call(case) == 2 * case, "No.")
+    return checker
+"""
 
 
 def tagged(source, tag):
@@ -245,6 +255,66 @@ def test_what_may_still_give_an_answer_away_is_pointed_out(copy_of):
     assert re.search(r"exercises.py:\d+ names the right answer", warnings[1])
 
 
+HIDES = "    if attempt.hidden: print({})"
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"),
+    [
+        ([DOUBLE + "    cases = [7]\n" + HIDES.format("cases")], "only hidden checks use cases"),
+        ([DOUBLE + "    xs = []; xs.append(7)\n" + HIDES.format("xs")], "hidden checks use xs"),
+        ([FACTORY, "doubling = make(None, 7)"], "only hidden checks use case,"),
+        (
+            ["T = {'a': 1, 'b': 7}", DOUBLE + "    print(T['a'])\n" + HIDES.format("T['b']")],
+            r"Only secret code uses T\['b'\], but all of T stays",
+        ),
+        (
+            [DOUBLE.replace("=double", "=lambda x: double(x)"), "print(double)"],
+            "A solution is made from double at cell 3:1, which stays",
+        ),
+        ([DOUBLE + "    name = 'solutions.txt'"], "solutions.txt is in the copy"),
+        ([DOUBLE + "    y = attempt.call(1)\n" + HIDES.format("y")], "^$"),
+        (
+            [f"def more(attempt, y):\n{HIDES.format('y')}", DOUBLE + "    y = 1; more(attempt, y)"],
+            "^$",
+        ),
+    ],
+)
+def test_a_secret_that_is_mixed_with_visible_code_gets_a_warning(copy_of, cells, warning):
+    _, warnings = copy_of(TOOLS, "SECRET = 0", SOLUTION, *cells, MINE, solutions_txt="")
+    assert re.search(warning, "".join(warnings)), warnings
+
+
+def test_a_solution_goes_even_if_the_text_has_its_name(copy_of):
+    module = MODULE.replace("solution=2 * (4 - 1)", "solution=n_rounds")
+    module = module.replace("\n\n\n", "\nn_rounds = 2 * (4 - 1)\n", 1)
+    cells = "# Set `n_rounds`.", IMPORTS, "n_rounds = ...", ROUNDS.format("n_rounds")
+    assert "4 - 1" not in copy_of(*cells, exercises_py=module)[0]
+
+
+def test_a_factorys_exercise_can_be_given_its_solution_afterwards(copy_of):
+    module = f"{TOOLS}\nSECRET = 0\n{SOLUTION}{FACTORY}doubling = make(0, 7)\n"
+    module += "doubling.solution = double"
+    text, _ = copy_of("from tasks import doubling", MINE, tasks_py=module)
+    assert not re.search("SECRET|double", text), text
+
+
+def test_a_package_brings_the_data_beside_its_modules(copy_of):
+    reads = "    open(Path(__file__).parent / '{}')"
+    module = f"from pathlib import Path\n{TOOLS}\nSECRET = 0\n{SOLUTION}{DOUBLE}"
+    module += f"{reads.format('a.txt')}\n    if attempt.hidden:{reads.format('b.txt')}"
+    files = {"pkg/tasks.py": module, "pkg/a.txt": "", "pkg/b.txt": ""}
+    text, _ = copy_of("from pkg.tasks import doubling", MINE, **files)
+    assert sorted(re.findall(r"<(.*)>", text)) == ["pkg/a.txt", "pkg/tasks.py"]
+
+
+def test_a_check_that_sets_no_exercise_is_pointed_out(tmp_path):
+    cells = "a.check(1)", "for x in xs:\n    a.check(x); b.check(x)", "table['c'].check(1)"
+    master = Lesson.read(write(tmp_path, {"a.ipynb": notebook(*cells)}) / "a.ipynb")
+    found = [text.partition(" sets no")[0] for text in checks_passed_over(master)]
+    assert found == ["b.check at cell 2:2", "table['c'].check at cell 3:1"]
+
+
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
@@ -255,6 +325,18 @@ def test_what_may_still_give_an_answer_away_is_pointed_out(copy_of):
             "cell 6 has '### BEGIN SOLUTION', but no END",
         ),
         ([DOUBLE, MINE, f"%%writefile x.py\n{DOUBLE}"], "cell 6 has a solution"),
+        (
+            [FACTORY.replace('Add."', 'Add.", solution=right'), "doubling = make(double, 1)", MINE],
+            "cell 4:2: The solution comes from right, which the function or loop",
+        ),
+        (
+            [f"for double in [lambda x: 2 * x]:{textwrap.indent(DOUBLE, '    ')}", MINE],
+            "The solution comes from double",
+        ),
+        (
+            [DOUBLE, MINE, DOUBLE.replace("Double", "Twice"), MINE],
+            "name of both 'Double' and 'Twice'",
+        ),
         ([DOUBLE], "sets no exercise"),
         (["import nowhere", "nowhere.ex.check(1)"], "(?s)No module named 'nowhere'.*beside the"),
     ],

@@ -119,12 +119,6 @@ CLASS = {
         0.5,
         "ended Python, with status 3",
     ),
-    "hoards.ipynb": (
-        nb(answer("x = [np.ones(10**7) for _ in range(12)]; sum(range(10**15))"), SIX),
-        0,
-        0.5,
-        "memory limit of 400 MB",
-    ),
     # People use notebooks in many ways.
     "reversed.ipynb": (notebook(SIX, CHECK, answer(check=""), IMPORTS), 5, 0.5, "out of order"),
     "renames.ipynb": (
@@ -177,6 +171,44 @@ CLASS = {
         0.5,
         "missing",
     ),
+    "tries a bug.ipynb": (
+        nb(answer(), answer(SUM).replace("my_largest", "buggy"), SIX),
+        5,
+        0.5,
+        "^my_largest counts for find_the_largest",
+    ),
+    "leaves a scrap.ipynb": (nb(answer(), SIX, f"print({CHECK}"), 5, 0.5, "my_largest counts"),
+    "wraps the check.ipynb": (
+        nb(answer(check=""), "def test(f):\n    exercises.find_the_largest.check(f)", SIX),
+        5,
+        0.5,
+        "^$",
+    ),
+    "saves a file.ipynb": (
+        nb(answer(), "np.save('n.npy', 6)", "1 / 0", ROUNDS.format("int(np.load('n.npy'))")),
+        5,
+        0.5,
+        "^$",
+    ),
+    "lacks a file.ipynb": (
+        nb(answer(), "n = int(np.load('n.npy'))", ROUNDS.format("n")),
+        5,
+        0,
+        "FileNotFoundError at cell 4:1",
+    ),
+    "fails nearby.ipynb": (
+        nb("ns = [5]", "plot(ns)", answer(), ROUNDS.format("ns[0]")),
+        5,
+        0,
+        "^rounds: Count both phases",
+    ),
+    "from nbconvert.py": (
+        f"{IMPORTS}\nget_ipython().run_cell_magic('time', '', {answer()!r})\n"
+        f"get_ipython().run_line_magic('time', 'n = 6')\n{ROUNDS.format('n')}",
+        5,
+        0.5,
+        "^$",
+    ),
     "script.py": (
         f"{IMPORTS}\n\n{answer(check='')}\nif __name__ == '__main__':\n    print({SIX})",
         5,
@@ -228,7 +260,7 @@ def lesson(tmp_path_factory):
 def book(lesson, tmp_path_factory):
     hand_ins = write(tmp_path_factory.mktemp("in"), {name: x[0] for name, x in CLASS.items()})
     out = tmp_path_factory.mktemp("out")
-    return classroom.grade(lesson, hand_ins, out, time_limit="2 s", memory_limit="400 MB")
+    return classroom.grade(lesson, hand_ins, out, time_limit="2 s")
 
 
 def page_of(book, name):
@@ -286,6 +318,13 @@ def test_no_process_is_left(book):
     assert not [x for x in psutil.Process().children() if pool.__name__ in " ".join(x.cmdline())]
 
 
+def test_an_answer_that_hoards_memory_costs_only_its_exercise(lesson, tmp_path):
+    hoards = answer("x = [np.ones(10**7) for _ in range(12)]; sum(range(10**15))")
+    write(tmp_path / "in", {"a.ipynb": nb(hoards, SIX)})
+    [row] = classroom.grade(lesson, tmp_path / "in", tmp_path / "out", memory_limit="400 MB").rows()
+    assert (row["points"], "memory limit of 400 MB" in row["note"]) == (0.5, True)
+
+
 def counted(log):
     """A hand-in that adds a line to a file each time that it is run."""
     return nb(f"n = open({str(log)!r}, 'a').write('123456')", ROUNDS.format("n"))
@@ -341,14 +380,16 @@ def test_one_students_files_give_one_result_and_her_checkers_are_not_used(
     lesson, command, tmp_path
 ):
     files = {
-        "week1.ipynb": nb("from mine import my_largest", CHECK, ROUNDS.format(7)),
+        "week1.ipynb": lesson.read_bytes(),
+        "week1-Copy1.ipynb": nb("from mine import my_largest", CHECK, ROUNDS.format(7)),
         "mine.py": f"{IMPORTS}\n{answer(check='')}",
         "exercises.py": MODULE.replace("== 6", "== 7"),
     }
     write(tmp_path / "submission", files)
     status, out, _ = command(f"grade {lesson} submission -o results --one-student")
     assert (status, "1 hand-in to week1.ipynb" in out) == (0, True)
-    assert json.loads((tmp_path / "results" / "results.json").read_text())["score"] == 5
+    results = json.loads((tmp_path / "results" / "results.json").read_text())
+    assert (results["score"], results["output"]) == (5, "Of 2 files, week1-Copy1 did best.")
 
 
 def test_a_module_with_the_teachers_answer_is_not_lent_to_a_student(tmp_path):

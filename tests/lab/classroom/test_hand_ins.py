@@ -63,8 +63,25 @@ def found_in(source, is_one=False):
         (
             {"a/up.zip": zipped({"hw.py": "ex.check(1)", "util.py": ""}), "b/x.py": ""},
             ["a", "b"],
+            ["a/util.py"],
+        ),
+        (  # a folder for each group
+            {"g/a.ipynb": ANSWERS, "g/b.ipynb": ANSWERS, "g/c.py": "ex.check(1)", "g/d.pdf": ""}
+            | {"g/a.py": "ex.check(1)", "list.csv": ""},
+            ["g/a", "g/b", "g/c"],
+            ["g/a.py", "g/d.pdf", "list.csv"],
+        ),
+        (
+            {"g/a/x.ipynb": ANSWERS, "g/b/x.py": "ex.check(1)", "h/c/x.ipynb": ANSWERS},
+            ["g/a", "g/b", "h/c"],
             [],
         ),
+        (
+            {f"g/{x}.zip": zipped({"hw.ipynb": ANSWERS}) for x in "ab"} | {"h/.ipynb": ANSWERS},
+            ["g/a", "g/b", "h"],
+            [],
+        ),
+        ({"a/x.py": "import y\nex.check(1)", "a/y.py": "ex.check(1)", "b.py": ""}, ["a", "b"], []),
         ({"Jose\u0301.ipynb": ANSWERS, "李.ipynb": ANSWERS}, ["José", "李"], []),
     ],
 )
