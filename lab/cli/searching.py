@@ -11,7 +11,6 @@ from simulators import recovery
 from simulators.bugs.findings import Findings
 from simulators.bugs.subject import Subject
 from simulators.launch import run
-from simulators.processes import servers
 
 
 def add_to_launcher(command: ArgumentParser) -> None:
@@ -34,11 +33,7 @@ def find_bugs(job: partial[Any], options: Namespace) -> Findings:
             "processes, so keep it short. Ctrl-C stops with what has been found.",
             file=sys.stderr,
         )
-        servers.keep([])  # so that the library is imported once, and not for each try
-        try:
-            found = fault_flags.search(subject, options, tries, repeat)
-        finally:
-            servers.keep(None)
+        found = fault_flags.search(subject, options, tries, repeat)
     print(found, flush=True)
     if options.html:
         FindingsView(found).save_html(options.html)

@@ -70,7 +70,7 @@ def survive_any_crash(attempt: Attempt) -> None:
         dist.broadcast(rate, src=leader)
         sim.compute("1 ms")
         dist.all_reduce(rate, op=dist.ReduceOp.MIN)
-        return rate.item()
+        return float(rate.item())
 
     def program(rank: int) -> list[float]:
         return [attempt.answer(step) for _ in range(2)]
@@ -103,7 +103,7 @@ def commit_a_checkpoint(attempt: Attempt) -> None:
             shard = {"weight": shard["weight"] + total.item()}
             sim.compute("1 ms")
             attempt.answer(step, shard)
-        return shard["weight"]
+        return float(shard["weight"])
 
     with _in_a_new_folder():
         weights = attempt.run(program, 3).results

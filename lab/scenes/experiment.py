@@ -46,11 +46,11 @@ class ObservedRun(NamedTuple):
         """Read the digests from the probe of a run."""
         probe = run.record.probe
         assert probe
-        dtypes = {(call.rank, call.index): call.dtype for call in probe.of(Call)}
-        digests = {
-            (rank, call): CallDigest(dtypes[rank, call], checksum)
-            for rank, call, checksum in probe.of(ResultDigest)
-        }
+        calls = {(call.rank, call.index): call for call in probe.of(Call)}
+        digests = {}
+        for rank, index, checksum in probe.of(ResultDigest):
+            call = calls[rank, index]  # the checksum of a send is of what the other rank gets
+            digests[rank, index] = CallDigest(call.dtype, 0 if call.kind == "send" else checksum)
         return cls(run, digests)
 
 

@@ -1,7 +1,8 @@
 """`sim.find_bugs`: check its arguments, search, and write the code for what was found."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -96,7 +97,7 @@ def search(
 ) -> BugSearch:
     """Search any job. A script returns nothing, so there `compares_prints` takes that place."""
     faults = _checked(subject, faults, expect, tries)
-    with ctrl_c.watching():
+    with ctrl_c.watching(), _importing_once(subject):
         with context.in_batch():
             (examiner := Examiner(subject, expect, compares_prints)).begin()
             if subject.start is launch.run and _needs_a_supervisor(examiner.undisturbed.run.error):
@@ -108,6 +109,24 @@ def search(
         if not examiner.is_hopeless:
             bugs.run(tries, client)
     return bugs
+
+
+@contextmanager
+def _importing_once(subject: Subject) -> Iterator[None]:
+    """Fork the processes of all tries from one server, as PyTorch takes seconds to import."""
+    if subject.start in (launch.run, recovery.supervise):
+        yield
+        return
+    from simulators.processes import servers  # which a search with no processes need not import
+
+    is_ours = servers._preloaded is None  # a notebook keeps its servers anyway
+    if is_ours:
+        servers.keep([])
+    try:
+        yield
+    finally:
+        if is_ours:
+            servers.keep(None)
 
 
 def _checked(subject: Subject, faults: Any, expect: Any, tries: Any) -> list[Any]:

@@ -139,6 +139,8 @@ def _of_its_outcome(call: Call, usual: RankHistory, other: RankHistory) -> Parti
         how = f"gets {after.error or 'no error'} from its {call.op}"
     elif after.peer != before.peer:
         how = f"gets the message of {_partner(after)}, and not that of {_partner(before)}"
+    elif call.kind == "send":  # whose digest is of what the other rank gets
+        return None
     elif other.digests.get(key, known := usual.digests.get(key)) != known and known is not None:
         how = f"{OTHER_NUMBERS} from its {call.op}"
     else:

@@ -16,6 +16,7 @@ import pytest
 import simulators as sim
 from simulators import context, dist, errors, faults
 from simulators.backends.transports.local_cluster import local_client
+from simulators.processes import servers
 from simulators.runtime import journal
 
 
@@ -284,6 +285,7 @@ def test_a_pytorch_program_is_searched_and_its_file_is_put_back(tmp_path):
     [finding] = sim.find_bugs(torch_program, 3, **options)
     assert finding.run.results[0].tolist() == [2, 1]
     assert not list(tmp_path.iterdir())
+    assert not servers._kept
 
 
 def test_an_order_that_only_a_narrow_range_of_delays_gives_is_found():
@@ -374,3 +376,13 @@ def test_a_second_fault_that_only_changes_how_a_failure_ends_is_no_second_bug():
 
     findings = sim.find_bugs(program, 2, faults=[faults.OutOfMemory], tries=100)
     assert {len(each.faults) for each in findings} == {1}
+
+
+def test_a_corrupted_message_parts_the_runs_where_it_is_received():
+    def program(rank):
+        x = np.ones(4)
+        (dist.irecv(x, 0) if rank else dist.isend(x, 1)).wait()
+        return x
+
+    [finding] = sim.find_bugs(program, 2, faults=[faults.NaN(0, 1)], tries=1)
+    assert (finding.parting.rank, finding.parting.how) == (1, "gets other numbers from its irecv")

@@ -1,5 +1,6 @@
 """Each planted bug passes a plain run, is found and shrunk, and is gone once it is mended."""
 
+import os
 import re
 import runpy
 from pathlib import Path
@@ -47,6 +48,7 @@ def test_the_bug_is_found_once_and_its_code_shows_it_again(planted, tmp_path):
 
 
 def test_the_mended_program_gives_no_finding(planted):
-    findings = sim.find_bugs(planted.program, planted.world_size, args=(True,), **planted.options)
+    options = {"tries": int(os.environ.get("BUG_TRIES", 100))} | planted.options
+    findings = sim.find_bugs(planted.program, planted.world_size, args=(True,), **options)
     assert findings == []
     assert findings.tries >= 50

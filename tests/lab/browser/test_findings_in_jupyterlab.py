@@ -24,4 +24,4 @@ def test_the_button_searches_and_a_finding_can_be_chosen(notebook):
     view.get_by_role("radio", name="crashes").first.click()
     expect(view.locator(".cl-repeat")).to_contain_text("found = [Crash(")
     notebook.output.get_by_role("combobox", name="fault").select_option(label="Freeze")
-    expect(view.locator("h3")).to_contain_text("Freeze(")
+    expect(view.locator("h3").first).to_contain_text("Freeze(")
