@@ -36,6 +36,11 @@ from simulators.trace.record import Record
 # Ranks take over sys.stdout and the global generators, so the hosts in a process take turns.
 _ONE_AT_A_TIME = threading.Lock()
 
+ON_LOCKS = (
+    " A rank's RPC handlers take turns on one thread, so none may wait for a threading.Lock or "
+    "Event of another's. Wait for a Future instead."
+)
+
 
 class LocalRanks:
     """The ranks of `block`, which live in this process and take turns in it.
@@ -189,7 +194,8 @@ class LocalRanks:
                 (rank.rank,),
                 message=f"The run has used up its wall_timeout of {units.show_seconds(limit)}, "
                 f"with rank {rank.rank} running at {line}. Does that loop ever end? Simulated "
-                "time passes only in tensor ops, sim.compute and dist calls.",
+                "time passes only in tensor ops, sim.compute and dist calls."
+                + (ON_LOCKS if rank.dist.rpc_agent else ""),
             )
         return Exit(rank.rank, rank.now, rank.error)
 

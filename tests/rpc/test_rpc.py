@@ -4,6 +4,7 @@ import json
 import runpy
 import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -421,3 +422,20 @@ def test_a_reply_orders_a_file_s_write_before_its_read(tmp_path):
         return (tmp_path / "file").read_text()
 
     assert from_rank_0(body) == "done"  # and no race is reported
+
+
+def takes_a_lock_twice():
+    lock = threading.Lock()
+    with lock:
+        lock.acquire(timeout=5)
+
+
+def test_a_handler_that_blocks_on_a_lock_is_told_why_at_the_wall_timeout():
+    def program(rank):
+        rpc.init_rpc(f"worker{rank}")
+        if rank == 0:
+            rpc.rpc_sync(1, takes_a_lock_twice)
+        rpc.shutdown()
+
+    with pytest.raises(sim.errors.Timeout, match=r"threading\.Lock"):
+        sim.run(program, 2, wall_timeout=0.3)
