@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lab.classroom.assigning import redaction
 from lab.classroom.assigning.editing import Edit, replacing
 from lab.classroom.assigning.sources import NOTEBOOK, Paragraph, Sources
-from lab.classroom.code.statements import Check, checks_in, is_main_guard
+from lab.classroom.code.statements import FUNCTIONS, Check, checks_in, is_main_guard
 from simulators.errors import InvalidFormat
 
 IS_A_STUB = re.compile(r"(raise NotImplementedError(\(.*\))?|\.\.\.|pass|= None)\Z")
@@ -90,13 +90,12 @@ class _Finder:
         secrets = self.secrets
         for solution, edit in redaction.solutions_in(paragraph.tree):
             used = self._sources.used_by(paragraph, solution)
-            definitions = {each for each in used if each.is_definition}
             if _is_a_name(solution):
-                self._functions |= definitions
+                self._functions |= {each for each in used if each.is_definition}
                 secrets.solutions |= used
                 secrets.solution_syntax += [each.tree.body[-1] for each in used]
-            else:  # as in `partial(ring, chunks=4)`
-                secrets.solutions |= definitions
+            else:  # `partial(ring, chunks=4)` makes `ring` a secret, but `Plan(3)` is only a value
+                secrets.solutions |= {x for x in used if isinstance(x.tree.body[-1], FUNCTIONS)}
                 secrets.solution_syntax.append(solution)
             secrets.for_answers |= self._sources.closure(used)
             secrets.edits[paragraph].append(edit)

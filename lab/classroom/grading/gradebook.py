@@ -134,11 +134,15 @@ class Gradebook:
 def _note(sheet: Sheet) -> str:
     remarks = dict.fromkeys([sheet.note, *(mark.remark for mark in sheet.marks.values())])
     reasons = [
-        f"{name}: {shortened(mark.mistake, 200).rstrip('.:')}."
+        f"{name}: {_as_sentence(shortened(mark.mistake, 200))}"
         for name, mark in sheet.marks.items()
         if mark.mistake
     ]
     return " ".join(filter(None, [*remarks, *reasons]))
+
+
+def _as_sentence(text: str) -> str:
+    return text if text.endswith(("?", "!")) else f"{text.rstrip('.: ')}."
 
 
 def _some(students: list[str]) -> str:

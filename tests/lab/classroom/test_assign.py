@@ -292,6 +292,13 @@ def test_a_solution_goes_even_if_the_text_has_its_name(copy_of):
     assert "4 - 1" not in copy_of(*cells, exercises_py=module)[0]
 
 
+def test_the_class_of_a_solution_that_is_a_value_can_be_given_to_students(copy_of):
+    plan = "class Plan:\n    def __init__(self, n): self.n = n"
+    checker = DOUBLE.replace("=double", "=Plan(17)").replace("call(2) == 4", "answer.n > 1")
+    text, warnings = copy_of(TOOLS, "# Make a `Plan`.", plan, checker, "doubling.check(...)")
+    assert (plan in text, "17" in text, warnings) == (True, False, [])
+
+
 def test_a_factorys_exercise_can_be_given_its_solution_afterwards(copy_of):
     module = f"{TOOLS}\nSECRET = 0\n{SOLUTION}{FACTORY}doubling = make(0, 7)\n"
     module += "doubling.solution = double"

@@ -52,6 +52,7 @@ CLASS = {
     "blank.ipynb": (nb(STUB, ROUNDS.format("...")), 0, 0, "largest: The answer is not written"),
     "sum.ipynb": (nb(answer(SUM), SIX), 0, 0.5, "Wrong results"),
     "sum too.ipynb": (nb(answer(f"pass\n{SUM}"), SIX), 0, 0.5, "Wrong results"),
+    "no return.ipynb": (nb(answer("print(value)"), SIX), 0, 0.5, r"return missing\?$"),
     "slow.ipynb": (nb(answer(f"sim.compute('1 ms'); {RIGHT}"), SIX), 3, 0.5, "budget for time"),
     "second.ipynb": (nb(answer(f"sim.compute('1 us'); {RIGHT}"), SIX), 5, 0.5, "^$"),
     "from zero.ipynb": (
