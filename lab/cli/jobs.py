@@ -97,7 +97,7 @@ def run_or_search(job: partial[Any], network: sim.Topology, options: Namespace) 
     found = searching.find_bugs(_prepared(job, network, options), options)
     if found:  # the page of --html has all the findings, and is written already
         write_files(found[0].run, Namespace(**vars(options) | {"html": None}))
-    return int(bool(found))
+    return 1 if found else 130 if found.was_stopped else 0  # half a search must not pass in CI
 
 
 def start(job: Callable[..., Any], network: sim.Topology, options: Namespace) -> sim.Run:

@@ -81,7 +81,7 @@ class SimulatedHost:
         host = self._host
         # Progress would otherwise be drawn on the last rank's sys.stdout.
         between_turns = partial(progress.report_if_due, host.isolation.put_back)
-        with Interrupter(self._settings.wall_timeout) as interrupter:
+        with Interrupter(self._settings.wall_timeout, keeps_ctrl_c=True) as interrupter:
             try:
                 try:
                     interrupter.only_in_ranks = False

@@ -119,14 +119,8 @@ def _importing_once(subject: Subject) -> Iterator[None]:
         return
     from simulators.processes import servers  # which a search with no processes need not import
 
-    is_ours = servers._preloaded is None  # a notebook keeps its servers anyway
-    if is_ours:
-        servers.keep([])
-    try:
+    with servers.kept():
         yield
-    finally:
-        if is_ours:
-            servers.keep(None)
 
 
 def _checked(subject: Subject, faults: Any, expect: Any, tries: Any) -> list[Any]:

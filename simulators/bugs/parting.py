@@ -41,7 +41,7 @@ class Question(NamedTuple):
     has_finished: bool
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """A rank has waited for any of several calls, and has gone on with this one."""
 
     time: float
@@ -58,7 +58,7 @@ class RankHistory:
         self.digests = {(each.rank, each.call): each.checksum for each in probe.of(ResultDigest)}
         self.calls: dict[int, list[Call]] = defaultdict(list)
         self.questions: dict[tuple[int, int], Question] = {}
-        self.choices: dict[int, list[Choice]] = defaultdict(list)
+        self.choices: dict[int, list[Selection]] = defaultdict(list)
         choosing: dict[int, Wait] = {}
         for entry in probe.entries:
             if type(entry) is Call and entry.time <= run.time:
@@ -67,7 +67,7 @@ class RankHistory:
                 choosing[entry.rank] = entry
             elif type(entry) is Wait and (wait := choosing.pop(entry.rank, None)):
                 if chosen := self.rows.get((entry.rank, entry.call)):
-                    self.choices[entry.rank].append(Choice(entry.time, wait.line, chosen))
+                    self.choices[entry.rank].append(Selection(entry.time, wait.line, chosen))
             elif type(entry) in (Poll, Wait) and (row := self.rows.get((entry.rank, entry.call))):
                 limit = 0 if type(entry) is Poll else entry.limit
                 if limit is not None:
@@ -107,7 +107,7 @@ def forget_what_varies(undisturbed: Run, again: Run) -> None:
     probe.entries = [x for x in probe.entries if type(x) is not ResultDigest or x in steady]
 
 
-def _of_choices(usual: list[Choice], other: list[Choice]) -> Iterator[Parting]:
+def _of_choices(usual: list[Selection], other: list[Selection]) -> Iterator[Parting]:
     for before, (time, line, row) in zip(usual, other, strict=False):
         if before.call.call != row.call:
             how = f"hears first from {_partner(row)}, and not from {_partner(before.call)}"

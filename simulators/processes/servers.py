@@ -142,3 +142,16 @@ def keep(preloaded: list[str] | None) -> None:
     _preloaded = preloaded
     while _kept:
         _kept.popitem()[1].close()
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Keep the servers for the runs of a block, unless they are kept anyway."""
+    if _preloaded is not None:
+        yield
+        return
+    keep([])
+    try:
+        yield
+    finally:
+        keep(None)

@@ -51,15 +51,17 @@ class Interrupter:
     """While active, Ctrl-C and the wall timeout are raised in the engine, past the running rank.
 
     Only the main thread has signals. On any other, the timeout is raised in whatever is running.
+    A Ctrl-C that comes while `only_in_ranks` protects the engine is dropped, or with `keeps_ctrl_c`
+    is raised when the block ends.
     """
 
-    def __init__(self, wall_timeout: float = math.inf) -> None:
-        self._limit = wall_timeout
+    def __init__(self, wall_timeout: float = math.inf, keeps_ctrl_c: bool = False) -> None:
+        self._limit, self._keeps_ctrl_c = wall_timeout, keeps_ctrl_c
         self._hub, self._thread = getcurrent(), threading.get_ident()
         self._signals = threading.current_thread() is threading.main_thread()
         self._done = threading.Event()
         self._timers: list[threading.Thread] = []
-        self._rang = False
+        self._rang = self._is_pending = False
         self._previous: Any = None
         self.only_in_ranks = True  # until the engine is ready to be interrupted
 
@@ -76,6 +78,8 @@ class Interrupter:
             timer.join()
         if self._signals:
             signal.signal(signal.SIGINT, self._previous or signal.SIG_DFL)
+        if self._is_pending:  # Ctrl-C came while the engine could not be interrupted
+            signal.raise_signal(signal.SIGINT)
 
     def ring_after(self, delay: float) -> None:
         """Raise `OutOfTime` then, and again and again for as long as a rank ignores it."""
@@ -104,6 +108,7 @@ class Interrupter:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         rang, self._rang = self._rang, False
         if self.only_in_ranks and getcurrent() is self._hub:
+            self._is_pending |= self._keeps_ctrl_c and not rang
             return
         try:
             if rang:

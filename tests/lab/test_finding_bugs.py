@@ -260,3 +260,11 @@ def test_the_injector_s_search_ends_at_its_time_limit(monkeypatch):
     view.search()
     assert view.findings.was_stopped
     assert not view._button.disabled
+
+
+def test_a_search_that_is_stopped_does_not_pass(typed):
+    script = (
+        "from simulators import dist\ndist.barrier()\nif sim.now() > 1e-4: raise KeyboardInterrupt"
+    )
+    status, output = typed("find-bugs 'my job.py' -n 2", f"import simulators as sim\n{script}")
+    assert (status, "stopped before its end" in output) == (130, True)

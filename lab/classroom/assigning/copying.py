@@ -26,7 +26,7 @@ WITHHOLDING = (
 )
 
 
-class Copy(NamedTuple):
+class StudentsCopy(NamedTuple):
     """The students' lesson, what was taken out of it, and what may still give something away."""
 
     lesson: Lesson
@@ -54,7 +54,7 @@ def without_markers(lesson: Lesson) -> tuple[Lesson, set[str]]:
 
 def students_copy(
     lesson: Lesson, statuses: dict[Place, str], hidden_words: set[str], withholds: bool
-) -> Copy:
+) -> StudentsCopy:
     """Take the secrets out of a lesson that `without_markers` has returned.
 
     With `withholds`, the copy begins by telling installed exercises to keep their solutions.
@@ -71,7 +71,7 @@ def students_copy(
     files = _files_left(lesson, sources, texts)
     result = Lesson(lesson.name, _notebook(lesson.notebook, left, withholds), {})
     result = result.with_files(partial(files_among, files))
-    return Copy(result, taken_out, [*dict.fromkeys(leaks_in(result, sources, secrets))])
+    return StudentsCopy(result, taken_out, [*dict.fromkeys(leaks_in(result, sources, secrets))])
 
 
 def _is_tagged(cell: Any) -> bool:

@@ -60,7 +60,7 @@ class Marking(GradingJob):
                     tell(Result(name, replace(mark, picture=_picture(verdict))))
 
 
-class _Outcome(NamedTuple):
+class _Marked(NamedTuple):
     """A mark, with the verdict if the answer got as far as the checker."""
 
     mark: AnswerMark
@@ -81,9 +81,9 @@ class _Marker:
         self._name, self._exercise, self._solution = name, exercise, exercise.solution
         self._hand_in, self._slicer = hand_in, Slicer(hand_in)
         self._stopped, self._tell = stopped, tell
-        self._tried: dict[Candidate, _Outcome] = {}
+        self._tried: dict[Candidate, _Marked] = {}
 
-    def mark(self, candidates: Candidates) -> _Outcome:
+    def mark(self, candidates: Candidates) -> _Marked:
         """Mark the student's last answer, or the one that the lesson asks for if that does better.
 
         A last check may be an experiment, and that must not cost the points of a right answer.
@@ -95,26 +95,26 @@ class _Marker:
                 if mark.points > best.mark.points:
                     answer = ast.unparse(check.answer)
                     remark = f"{answer} counts for {self._name}, since the last check does worse."
-                    best = _Outcome(replace(mark, remark=remark), verdict)
+                    best = _Marked(replace(mark, remark=remark), verdict)
         return best
 
-    def _last_written(self, candidates: Candidates) -> _Outcome:
+    def _last_written(self, candidates: Candidates) -> _Marked:
         stubs = []
         for outcome in map(self._outcome, candidates.latest_first()):
             if outcome.mark.status != "unanswered":
                 return outcome
             stubs.append(outcome)
         reason = candidates.why_there_is_none()
-        return stubs[0] if stubs else _Outcome(AnswerMark("unanswered", reason, reason))
+        return stubs[0] if stubs else _Marked(AnswerMark("unanswered", reason, reason))
 
-    def _outcome(self, candidate: Candidate) -> _Outcome:
+    def _outcome(self, candidate: Candidate) -> _Marked:
         if isinstance(candidate, BrokenCell):
-            return _Outcome(AnswerMark.failed(candidate.error))
+            return _Marked(AnswerMark.failed(candidate.error))
         if candidate not in self._tried:
             self._tried[candidate] = self._try(candidate)
         return self._tried[candidate]
 
-    def _try(self, check: Check) -> _Outcome:
+    def _try(self, check: Check) -> _Marked:
         statements, end = self._hand_in.statements, check.at
         if end < len(statements) and isinstance(statements[end].node, BLOCKS):
             end += 1  # the block may set the answer, as a loop sets its variable
@@ -129,7 +129,7 @@ class _Marker:
                 return second
         return outcome
 
-    def _run_and_check(self, check: Check, needed: list[int], end: int) -> _Outcome:
+    def _run_and_check(self, check: Check, needed: list[int], end: int) -> _Marked:
         """Run these statements afresh, and check the answer. Those from `end` on come too late."""
         statements, workspace = self._hand_in.statements, Workspace(self._hand_in)
         workspace.run(needed, self._stopped, self._announce)
@@ -142,12 +142,12 @@ class _Marker:
             answer = workspace.evaluate(check.answer, cell)
         except BaseException as error:
             reason = "\n".join(errors) or f"{type(error).__name__}: {error}"
-            return _Outcome(AnswerMark.failed(_cut(reason)))
+            return _Marked(AnswerMark.failed(_cut(reason)))
         if answer is self._solution and isinstance(answer, FunctionType | type):
-            return _Outcome(AnswerMark.failed(OWN_SOLUTION))
+            return _Marked(AnswerMark.failed(OWN_SOLUTION))
         verdict = self._exercise.check(answer, hidden=True)
         is_reordered = any(at >= end and statements[at].binds & used for at in needed)
-        return _Outcome(_mark_of(verdict, errors, OUT_OF_ORDER if is_reordered else ""), verdict)
+        return _Marked(_mark_of(verdict, errors, OUT_OF_ORDER if is_reordered else ""), verdict)
 
     def _announce(self, at: int) -> None:
         self._tell(NextStep(self._name, at, self._hand_in.statements[at].place))

@@ -224,7 +224,9 @@ class _Shipper(Pickler):
             namespace.refused.add(name)
         elif is_new and self._tests_globals and (is_a_guess or namespace.has_file):
             try:
-                _Trial(lambda _: True, False, self._copies_modules).dump(namespace.entries[name])
+                _TrialPickler(lambda _: True, False, self._copies_modules).dump(
+                    namespace.entries[name]
+                )
             except Exception:
                 namespace.refused.add(name)
         if name in namespace.refused and (is_a_guess or namespace.has_file):
@@ -277,7 +279,7 @@ class _Shipper(Pickler):
         return namespace, missing, bool(namespace.refused & self._references.names)
 
 
-class _Trial(_Shipper):
+class _TrialPickler(_Shipper):
     """Tries whether one value can be pickled, apart from the globals that its functions use."""
 
     def _sends(self, namespace: _ModuleGlobals, name: str, is_a_guess: bool = False) -> bool:

@@ -268,5 +268,7 @@ class Isolation:
 
 
 def _is_the_users(listener: object) -> bool:
+    if code := getattr(listener, "__code__", None):
+        return is_users_file(code.co_filename)
     module = sys.modules.get(str(getattr(listener, "__module__", "")))
     return is_users_file(getattr(module, "__file__", "<a cell>"))
