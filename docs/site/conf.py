@@ -16,7 +16,7 @@ extensions = [
     "generated",
 ]
 root_doc = "docs/index"
-include_patterns = ["CONTRIBUTING.md", "docs/**", "notebooks/*.ipynb"]
+include_patterns = ["CONTRIBUTING.md", "docs/**", "examples/*/README.md", "notebooks/*.ipynb"]
 exclude_patterns = ["docs/site/**"]
 
 html_theme = "furo"

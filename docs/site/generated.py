@@ -94,7 +94,7 @@ def add_navigation(app, page, source):
     elif page == "notebooks/index":
         notebook = json.loads(source[0])
         lessons = sorted(path.stem for path in Path(app.srcdir, "notebooks").glob("[0-9]*.ipynb"))
-        notebook["cells"][-1]["source"].append("\n" + _toctree(lessons))
+        notebook["cells"][0]["source"].append("\n" + _toctree(lessons))
         source[0] = json.dumps(notebook)
     elif page == "docs/api":
         source[0] = re.sub(r"(?m)^\| `([\w.]+)` \|", r"| [`\1`](reference/\1.rst) |", source[0])

@@ -86,7 +86,7 @@ class OnFile(Trigger):
     Files take no simulated time, so no `at` in seconds could fall between two of them.
 
     Attributes:
-        name: The file's name without its folder. It may have wildcards, as "*.json" does.
+        name: The file's name without its folder. It may have wildcards, as `*.json` does.
         nth: Which use of such a file it is, counted from 0. Reading counts too.
         rank: Whose uses count. The default is the rank that the fault is on, or else rank 0.
 

@@ -36,7 +36,7 @@ def save_sharded(
 
     Args:
         model: It may be sharded, in `DistributedDataParallel` or plain, and a plain one also works
-            outside a run. Its tensors may be `DTensor`s. A dict of tensors will do in its place.
+            outside a run. Its tensors may be DTensors. A dict of tensors will do in its place.
         extra: Anything else of this rank's that `sim.save` takes, such as the step or a scheduler's
             `state_dict()`.
         process_group: The ranks that save. With tensor or pipeline parallelism, give each
