@@ -105,6 +105,7 @@ def run_page(page: Path, save_pictures: bool = False) -> int:
                 _expect(source, printed)
             elif language in ("python", "toml") and (name := re.match(r"# (\w+\.\w+)\n", source)):
                 Path(name[1]).write_text(source, "utf-8")
+                sys.modules.pop(Path(name[1]).stem, None)  # another page's may have that name
             elif language == "python":
                 count, printed = count + 1, _run_cell(shell, source)
                 continue

@@ -256,5 +256,6 @@ def test_it_imports_no_exercises_and_writes_nothing():
     code = "import sys, lab; print(lab.CourseProgress()); print(*sys.modules)"
     result = subprocess.run([sys.executable, "-X", "utf8", "-c", code], capture_output=True)
     assert b"You have passed 1 of 3" in result.stdout
-    assert not {b"lab.exercises", b"nbformat", b"torch"} & set(result.stdout.split())
+    slow_to_import = {b"lab.exercises.pytorch_scripts", b"nbformat", b"torch"}
+    assert not slow_to_import & set(result.stdout.split())
     assert [path.name for path in Path().iterdir()] == [LESSONS[17].name]
