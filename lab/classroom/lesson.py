@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from lab.classroom.code.cells import NOTEBOOK, cells_of_notebook, read_notebook
-from lab.classroom.code.local_files import files_used, is_inside
+from lab.classroom.code.local_files import Lookup, files_used, is_inside
 from lab.classroom.code.statements import DEFINITIONS, Check, ParsedCode
 from lab.course import SOURCE
 from simulators import fileio, units
@@ -23,7 +23,7 @@ LINK = re.compile(r"\]\(([^()\s]+)|src=\"([^\"]+)\"")
 
 @dataclass(frozen=True)
 class Lesson:
-    """A lesson in memory, so that a worker on another machine can be sent it.
+    """A lesson in memory, so that the jobs that are made from it need none of its files.
 
     Attributes:
         name: The name of the notebook's file.
@@ -46,10 +46,10 @@ class Lesson:
                 cell.outputs, cell.execution_count = [], None
         return cls(path.name, notebook, {}).with_files(partial(_files_at, path.parent))
 
-    def with_files(self, lookup: Callable[[str], dict[str, Callable[[], bytes]]]) -> "Lesson":
+    def with_files(self, lookup: Lookup) -> "Lesson":
         """Return the lesson with the files that its code and its links lead to."""
         links = [ast.Constant("".join(link)) for link in LINK.findall(self.prose)]
-        code = [statement.node for statement in self.program().statements]
+        code = [statement.node for statement in self.program.statements]
         return Lesson(self.name, self.notebook, files_used([*code, *links], lookup))
 
     def files_for(self, code: Iterable[ast.AST]) -> dict[str, bytes]:
@@ -69,11 +69,12 @@ class Lesson:
             for name, data in self.files.items()
             if name.endswith(".py")
         ]
-        texts = [*modules, *(cell.source for cell in cells_of_notebook(self.notebook))]
+        texts = [*modules, *(cell.source for cell in self.program.cells)]
         return any(re.search(r"(?<!self)\.hidden\b|BEGIN HIDDEN", text) for text in texts)
 
+    @cached_property
     def program(self) -> ParsedCode:
-        """Parse its code."""
+        """Its code, parsed."""
         return ParsedCode(cells_of_notebook(self.notebook))
 
 

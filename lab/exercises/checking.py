@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, Literal
 
 import simulators as sim
+from lab.course import PASSED, UNANSWERED, WRONG
 from lab.exercises.attempt import Attempt, Scorecard, Unanswered, Unmet, checked_points
 from simulators import phrases
 from simulators.code_origin import is_users_file
@@ -20,7 +21,7 @@ from simulators.runtime.source_lines import SourceLines
 
 Checker = Callable[[Attempt], None]
 
-HEADINGS = {"passed": "✓ Passed", "wrong": "✗ Not yet", "unanswered": "○ Unanswered"}
+HEADINGS = {"passed": PASSED, "wrong": WRONG, "unanswered": UNANSWERED}
 WRITE_IT = "Write your answer and run the cell again."
 ON_NONE = (
     "Something there is None. A .grad is None until backward(). A dist call works in place and "

@@ -42,9 +42,8 @@ class CallBuffers:
         self.busy_before = 0.0  # for how long the rank's kernels had run when it made the call
         self.waited = False
         self.watches: Sequence[Callable[[], bool]] = ()
-        if not (
-            call.blocking or call.buffered
-        ):  # until it is waited for, the program must leave its buffers alone
+        # Until it is waited for, the program must leave its buffers alone.
+        if not (call.blocking or call.buffered):
             read_only = () if inputs is outputs else inputs
             self.watches = [
                 *(buffer.watch(filled_by=self.title) for buffer in outputs),

@@ -181,12 +181,8 @@ class TaskScheduler:
 
     def _switch_to(self, task: RankTask, hub: greenlet) -> None:
         rank, self._current = self._rank, task
-        rank.hub, rank.program, rank.phase, rank.task_line = (
-            hub,
-            task.greenlet,
-            task.phase,
-            task.line,
-        )
+        rank.hub, rank.program = hub, task.greenlet
+        rank.phase, rank.task_line = task.phase, task.line
 
     def _most_urgent(self) -> Waiter | None:
         if len(self._waiters) > 4 * len(self._watched):  # most of them are over

@@ -3,7 +3,6 @@
 import copy
 import re
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -79,12 +78,9 @@ def assign(lesson: fileio.PathLike, output: fileio.PathLike) -> Assignment:
     if folder.resolve() == path.parent.resolve():
         raise FileError(f"The copy needs a folder of its own, or it would replace {path}.")
     cleared, hidden_words = without_markers(master)
-    batch = uuid.uuid4().hex
-    try:
+    with pool.new_batch() as batch:
         questions = survey(master, batch)
         statuses = _statuses_of_answers(cleared, questions, batch)
-    finally:
-        pool.close(batch)
     installed = _installed_modules(master, questions)
     result, taken_out, warnings = students_copy(cleared, statuses, hidden_words, bool(installed))
     writer: Any = nbformat
@@ -102,7 +98,7 @@ def _statuses_of_answers(
     lesson: Lesson, questions: list[GradedExercise], batch: str
 ) -> dict[Place, str]:
     """Check the answers that the notebook has in it, since those that pass are solutions too."""
-    program, names = lesson.program(), {question.name for question in questions}
+    program, names = lesson.program, {question.name for question in questions}
     checks = {str(at): check for at, check in enumerate(checks_of(program)) if check.name in names}
     job = Rehearsal([*program.cells], lesson.files, dict.fromkeys(checks, 0.0))
     marks = pool.run(batch, job, TEACHERS_LIMITS)

@@ -1,6 +1,5 @@
 """`grade`: marking all hand-ins, several at a time, and keeping each result as it comes."""
 
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
@@ -70,8 +69,7 @@ def grade(
         raise FileError(f"There is no folder, zip or notebook {source}.")
     if folder.resolve() == source.resolve():
         raise FileError(f"The results need a folder of their own, and {folder} has the hand-ins.")
-    batch = uuid.uuid4().hex
-    try:
+    with pool.new_batch() as batch:
         questions = survey(master, batch)
         scheme = MarkingScheme(master, questions)
         own = [folder, path, *(path.parent / name for name in master.files)]
@@ -79,8 +77,6 @@ def grade(
         store = MarkStore(folder, limits)
         with _workers(batch, limits, jobs, client) as submit:
             marks, known = _marks_of(found, scheme, store, submit)
-    finally:
-        pool.close(batch)
     sheets = [_sheet(each, marks.get(each.student), questions) for each in found]
     if one_student and len(sheets) > 1:  # she may have sent the blank lesson along
         best = max(sheets, key=lambda sheet: sheet.points)

@@ -45,8 +45,11 @@ class Marking(GradingJob):
         """Do the tasks, and tell of each step and result."""
         lesson, hand_in = ParsedCode(self.lesson), ParsedCode(self.cells)
         last_checks = {check.name: check for check in checks_of(lesson)}
+        slicer = Slicer(hand_in)
         markers = [
-            _Marker(name, exercise_of(lesson, last_checks[name]), hand_in, self.stopped, tell)
+            _Marker(
+                name, exercise_of(lesson, last_checks[name]), hand_in, slicer, self.stopped, tell
+            )
             for name in self.tasks
         ]
         withhold_solutions()
@@ -75,11 +78,12 @@ class _Marker:
         name: str,
         exercise: Exercise,
         hand_in: ParsedCode,
+        slicer: Slicer,
         stopped: dict[int, str],
         tell: Tell,
     ) -> None:
         self._name, self._exercise, self._solution = name, exercise, exercise.solution
-        self._hand_in, self._slicer = hand_in, Slicer(hand_in)
+        self._hand_in, self._slicer = hand_in, slicer
         self._stopped, self._tell = stopped, tell
         self._tried: dict[Candidate, _Marked] = {}
 

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -68,6 +70,16 @@ class Supervisor:
         with suppress(OSError), self._process:  # which closes the pipes, and waits
             pass
         self._scratch.cleanup()
+
+
+@contextmanager
+def new_batch() -> Iterator[str]:
+    """Give a block the name of a batch, whose supervisors end with it."""
+    batch = uuid.uuid4().hex
+    try:
+        yield batch
+    finally:
+        close(batch)
 
 
 def run(batch: str, job: GradingJob, limits: ProcessLimits) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from lab.classroom.code.cells import SCRIPT, cells_of_notebook, text_of_script
+from lab.classroom.code.cells import SCRIPT, text_of_script
 from lab.classroom.code.slicing import Slicer
 from lab.classroom.code.statements import IMPORTS, names_in
 from lab.classroom.grading import pool
@@ -29,7 +29,7 @@ HOW_TO_SET = (
 
 def survey(lesson: Lesson, batch: str) -> list[GradedExercise]:
     """Return the lesson's exercises in order, or raise if it has none or a solution fails."""
-    program = lesson.program()
+    program = lesson.program
     names = dict.fromkeys((check.name for check in checks_of(program)), 0.0)
     found = pool.run(batch, Survey([*program.cells], lesson.files, names), TEACHERS_LIMITS)
     for name, outcome in found.items():
@@ -48,7 +48,7 @@ def survey(lesson: Lesson, batch: str) -> list[GradedExercise]:
 
 def checks_passed_over(lesson: Lesson) -> Iterator[str]:
     """Yield a warning for each check that sets no exercise, since one may have gone ungraded."""
-    program = lesson.program()
+    program = lesson.program
     names = {check.name for check in checks_of(program)}
     for statement in program.statements:
         for node in ast.walk(statement.node):
@@ -63,7 +63,8 @@ class MarkingScheme:
     """What all hand-ins to a lesson are marked with."""
 
     def __init__(self, lesson: Lesson, questions: list[GradedExercise]) -> None:
-        self._cells, program = cells_of_notebook(lesson.notebook), lesson.program()
+        program = lesson.program
+        self._cells = [*program.cells]
         self._tasks = {question.name: SLACK * question.seconds for question in questions}
         if taken := self._tasks.keys() & RESERVED:
             raise InvalidFormat(f"Rename the exercise {taken.pop()}: a column has that name.")

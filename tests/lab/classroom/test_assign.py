@@ -71,7 +71,7 @@ def copy_of(tmp_path, batch):
         statuses = entry._statuses_of_answers(cleared, survey(master, batch), batch)
         made = students_copy(cleared, statuses, words, withholds=False)
         nbformat.validate(made.lesson.notebook)
-        assert not made.lesson.program().broken
+        assert not made.lesson.program.broken
         assert survey(made.lesson, batch), "its exercises must still load"
         texts = [cell.source for cell in made.lesson.notebook.cells]
         texts += [f"<{name}>\n{data.decode()}" for name, data in made.lesson.files.items()]

@@ -8,8 +8,6 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from simulators.processes import servers
-
 pytestmark = [
     pytest.mark.pytorch,
     pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning"),  # from PyTorch's imports
@@ -50,7 +48,7 @@ WRONG = [
 
 
 @pytest.fixture(scope="module")
-def load():
+def load(one_server):
     """Imports the project's modules, whose names other tests may use for modules of their own."""
     names = ["project_answers", *(path.stem for path in PROJECT.glob("*.py"))]
     with pytest.MonkeyPatch.context() as patch:
@@ -58,9 +56,7 @@ def load():
         patch.syspath_prepend(Path(__file__).parent)
         for name in names:
             patch.delitem(sys.modules, name, raising=False)
-        servers.keep(["lab"])
         yield lambda module, name: getattr(importlib.import_module(module), name)
-        servers.keep(None)
         for name in names:
             sys.modules.pop(name, None)
 
